@@ -1,0 +1,1 @@
+"""Certified machine unlearning for PyTorch Lightning."""

@@ -1,0 +1,1 @@
+"""Row ids, request files and the loaders of retained rows."""

@@ -1,0 +1,1 @@
+"""What every method shares: the way of a request, and the runs inside the Trainer."""

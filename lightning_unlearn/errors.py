@@ -1,0 +1,35 @@
+"""The library's exception, and the checks of arguments that every layer shares."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+
+
+class UnlearningError(RuntimeError):
+    """A refusal or a failure. The message says what is wrong and what to do."""
+
+
+def check_number(name: str, value: object, *, allow_zero: bool = False, below: float = math.inf) -> float:
+    """Return `value` as a finite, positive float, or raise `ValueError`. NaN fails every comparison here."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        if (number > 0 or (allow_zero and number == 0)) and number < below:
+            return number
+    expected = "at least 0" if allow_zero else "above 0"
+    if below < math.inf:
+        expected += f" and below {below:g}"
+    raise ValueError(f"`{name}` must be a finite number {expected}, but got {value!r}.")
+
+
+def check_count(name: str, value: object, *, least: int = 1) -> int:
+    """Return `value` as an int of at least `least`, or raise `ValueError`."""
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least:
+        return int(value)
+    raise ValueError(f"`{name}` must be a whole number of at least {least}, but got {value!r}.")
+
+
+def first_few(names: Sequence[object], total: int | None = None) -> str:
+    """Name the first five of `total` things for a message, and count the rest."""
+    shown = names[:5]
+    rest = (len(names) if total is None else total) - len(shown)
+    return ", ".join(map(repr, shown)) + (f" and {rest:,} more" if rest > 0 else "")

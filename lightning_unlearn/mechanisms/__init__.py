@@ -1,0 +1,1 @@
+"""Noise, clipping and solvers, in plain torch."""

@@ -1,0 +1,1 @@
+"""LightningModules that wrap a plain model."""
