@@ -1,0 +1,151 @@
+"""The record of one deletion, made to be handed out."""
+
+import hashlib
+import json
+import math
+import os
+import textwrap
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from lightning_unlearn.accounting.bounds import find_bound
+from lightning_unlearn.errors import UnlearningError, check_count
+from lightning_unlearn.records.files import atomic_write
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Certificate:
+    """What was forgotten, from which model, under which guarantee. It holds no ids and no noise key.
+
+    Attributes:
+        kind: `exact`, `certified`, `conditional` (rests on something unproved or declared) or `empirical`.
+        epsilon: With `delta`, how far the model can be told from the reference. 0 if exact, `None` if empirical.
+        reference: The run that this model cannot be told from.
+        parameters: All that is needed to recompute ε, as run. `parameters["bound"]` names the formula.
+        assumptions: What the user vouched for.
+        num_forgotten: Rows, over all requests so far; so is `num_retained`.
+        request_digest: A digest of the ids, keyed from the ledger.
+        model_digest: A digest of every parameter and buffer.
+        previous: The `digest` of the certificate before this one.
+        leftovers: Known files that still carry the forgotten rows' influence, relative to the lineage's folder.
+    """
+
+    format_version: int = FORMAT_VERSION
+    method: str
+    created: str
+    versions: Mapping[str, str]
+    request_id: str | None
+    kind: str
+    epsilon: float | None
+    delta: float | None
+    reference: str
+    parameters: Mapping[str, Any]
+    assumptions: tuple[str, ...]
+    num_forgotten: int
+    num_retained: int | None
+    request_digest: str
+    model_digest: str
+    previous: str | None
+    leftovers: tuple[str, ...]
+
+    @property
+    def digest(self) -> str:
+        """A digest of every field, which the next certificate carries as `previous`."""
+        return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()
+
+    def to_json(self) -> str:
+        """The text that `save` writes."""
+        return json.dumps(asdict(self), indent=2, allow_nan=False) + "\n"
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """Read what `to_json` wrote."""
+        try:
+            fields = json.loads(text)
+            if fields["format_version"] != FORMAT_VERSION:
+                raise UnlearningError(
+                    f"This certificate has format {fields['format_version']!r}, and this release reads format "
+                    f"{FORMAT_VERSION}. Upgrade lightning_unlearn."
+                )
+            check_count("num_forgotten", fields["num_forgotten"], least=0)
+            if fields["num_retained"] is not None:
+                check_count("num_retained", fields["num_retained"], least=0)
+            fields.update({name: tuple(map(str, fields[name])) for name in ("assumptions", "leftovers")})
+            fields.update({name: dict(fields[name]) for name in ("parameters", "versions")})
+            return cls(**fields)
+        except (ValueError, TypeError, KeyError) as error:
+            raise UnlearningError(f"This is not a whole certificate: {type(error).__name__}: {error}") from error
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the certificate as JSON."""
+        with atomic_write(Path(path)) as file:
+            file.write(self.to_json().encode())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a certificate that `save` wrote."""
+        try:
+            return cls.from_json(Path(path).read_bytes())
+        except (OSError, UnlearningError) as error:
+            raise UnlearningError(f"Cannot read the certificate {path}. {error}") from error
+
+    def verify(self, model: "Module | str | os.PathLike[str] | None" = None) -> None:
+        """Recompute ε and compare the digest of `model`, a module or a checkpoint's path.
+
+        This shows that the claim is consistent, not that the run took place.
+
+        Raises:
+            UnlearningError: on any mismatch.
+        """
+        self._verify_claim()
+        if model is not None:
+            from lightning_unlearn.store.checkpoints import digest_of
+
+            if digest_of(model) != self.model_digest:
+                raise UnlearningError(
+                    "The model's digest differs from the certificate's. This is another model, or it was trained, "
+                    "cast or edited after the certificate was issued."
+                )
+
+    def _verify_claim(self) -> None:
+        bound = find_bound(self.parameters.get("bound"))
+        if self.kind != bound.KIND:
+            raise UnlearningError(f"The certificate's kind is {self.kind!r}, but its bound is {bound.KIND!r}.")
+        try:
+            epsilon = bound.epsilon(self.parameters, self.delta)
+            if epsilon is None or self.epsilon is None or self.kind == "exact":
+                consistent = self.epsilon == self.delta == epsilon
+            else:  # the slack is for other versions of SciPy
+                consistent = math.isfinite(epsilon) and math.isclose(self.epsilon, epsilon, rel_tol=1e-6, abs_tol=1e-12)
+        except (ValueError, TypeError, KeyError) as error:
+            raise UnlearningError(f"ε cannot be recomputed from the certificate's parameters: {error}") from error
+        if not consistent:
+            raise UnlearningError(
+                f"The certificate claims ε = {self.epsilon} at δ = {self.delta}, but its parameters give ε = {epsilon}."
+            )
+
+    def __str__(self) -> str:
+        guarantee = f", ε = {self.epsilon:.6g}, δ = {self.delta:g}" if self.epsilon or self.delta else ""
+        retained = "an unknown number" if self.num_retained is None else f"{self.num_retained:,}"
+        parameters = (f"{k}={v:.6g}" if isinstance(v, float) else f"{k}={v}" for k, v in self.parameters.items())
+        entries = [
+            ("issued", self.created + (f" for request {self.request_id!r}" if self.request_id else "")),
+            ("rows", f"{self.num_forgotten:,} forgotten, {retained} retained"),
+            ("reference", self.reference),
+            ("parameters", ", ".join(parameters)),
+            ("model", self.model_digest),
+            *(("assumes", sentence) for sentence in self.assumptions),
+            *(("leftover", path) for path in self.leftovers),
+        ]
+        lines = (
+            textwrap.fill(str(text), 110, initial_indent=f"  {label:<12}", subsequent_indent=" " * 14)
+            for label, text in entries
+        )
+        return "\n".join([f"{self.method} certificate: {self.kind}{guarantee}", *lines])

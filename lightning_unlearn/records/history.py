@@ -1,0 +1,66 @@
+"""What a ledger knows at one moment, as a value that every rank can hold."""
+
+import hmac
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lightning_unlearn.records.certificate import Certificate
+from lightning_unlearn.records.idsets import NO_IDS, Counts, Ids, contains
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a data set's rows get their ids."""
+
+    positions: bool
+    length: int  # of the root data set
+    classes: dict[str, int]  # an ImageFolder's labels
+
+
+@dataclass
+class Facts:
+    """A lineage's small, changing state. The ledger stores each field as JSON."""
+
+    method: str  # the one that last trained or unlearned; the files under state/ are its own
+    start_digests: dict[str, str]  # of each tensor when the lineage began, to check what is declared public
+    lineage: str = field(default_factory=lambda: secrets.token_hex(16))
+    secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)  # keys the request digests
+    scheme: Scheme | None = None
+    tracked: bool = True  # false once a fit read rows that have no ids, such as a stream's
+    adopted: bool = False
+    assumptions: list[str] = field(default_factory=list)  # these hold for every certificate of the lineage
+    state: dict[str, Any] = field(default_factory=dict)  # the method's own
+    checkpoint: str | None = None  # the clean checkpoint's file name
+    checkpoint_weights: str | None = None  # the digest of its state dict
+    callback: str | None = None  # tells apart seeded runs that end with equal weights
+    eval_modules: list[str] | None = None  # those that `fit` kept in eval mode
+    training_seconds: float = 0.0
+    logged_steps: int = 0
+    obsolete: list[str] = field(default_factory=list)  # files that the latest request has yet to delete
+    swept: bool = True  # false from a commit until its files are deleted
+
+
+@dataclass
+class History:
+    """The facts, the ids and the latest certificate of a lineage. All ids are sorted."""
+
+    facts: Facts
+    trained: Ids = field(default_factory=lambda: NO_IDS)  # the union over all fits, forgotten ids included
+    counts: Counts = field(default_factory=lambda: np.empty(0, np.int64))  # rows for each trained id
+    forgotten: Ids = field(default_factory=lambda: NO_IDS)  # with the withdrawn ids that were never trained on
+    pending: Ids = field(default_factory=lambda: NO_IDS)  # recorded, and under no certificate yet
+    pending_request_id: str | None = None
+    requests: int = 0  # the number of certificates
+    certificate: Certificate | None = None
+
+    def count_rows(self, ids: Ids) -> int:
+        """How many trained rows have one of these distinct ids."""
+        known = ids[contains(self.trained, ids)].astype(self.trained.dtype)
+        return int(self.counts[np.searchsorted(self.trained, known)].sum())
+
+    def digest_request(self, ids: Ids) -> str:
+        """A digest of sorted ids. Without the ledger's secret, nobody can test a guess against it."""
+        return hmac.new(bytes.fromhex(self.facts.secret), b"\0".join(ids.tolist()), "sha256").hexdigest()

@@ -1,0 +1,45 @@
+"""Sets of row ids, as sorted arrays of UTF-8 text. The number 7 is the id "7"."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_unlearn.errors import first_few
+
+Ids = NDArray[np.bytes_]
+Counts = NDArray[np.int64]
+
+NO_IDS: Ids = np.empty(0, "S1")
+
+
+def contains(members: Ids, ids: Ids) -> NDArray[np.bool_]:
+    """Which of `ids`, in any order, are among the sorted `members`."""
+    if not len(members):
+        return np.zeros(len(ids), bool)
+    # Narrowing the queries cannot lose a match, and spares a widened copy of the members.
+    places = np.searchsorted(members, ids.astype(members.dtype, copy=False)).clip(max=len(members) - 1)
+    found: NDArray[np.bool_] = members[places] == ids
+    return found
+
+
+def tally(ids: Ids) -> tuple[Ids, Counts]:
+    """The distinct ids in order, and how many rows each has."""
+    ordered = np.sort(ids, kind="stable")  # nearly linear on the long sorted runs that real ids come in
+    starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]])[: len(ordered)])
+    return ordered if len(starts) == len(ordered) else ordered[starts], np.diff(starts, append=len(ordered))
+
+
+def union(parts: Iterable[Ids]) -> Ids:
+    """The distinct ids of all the parts, in order."""
+    return tally(np.concatenate([NO_IDS, *parts]))[0]
+
+
+def without(ids: Ids, members: Ids) -> Ids:
+    """Those of `ids` that are not among the sorted `members`."""
+    return ids[~contains(members, ids)]
+
+
+def name_some(ids: Ids) -> str:
+    """The first few ids, for a message."""
+    return first_few([text.decode(errors="replace") for text in ids[:5]], len(ids))

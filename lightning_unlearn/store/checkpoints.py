@@ -1,0 +1,131 @@
+"""Files of tensors, and the stamp that ties a model or a checkpoint to its lineage."""
+
+import os
+import pickle
+import re
+import zipfile
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.records.files import atomic_write
+from lightning_unlearn.store.tensors import Digests, combine, digest_each, plain_name
+
+FORMAT_VERSION = 1
+STAMP = "lightning_unlearn"  # the key in a checkpoint, and the attribute on a model
+_MARK = "lightning_unlearn lineage "
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """A lineage's id, how many requests the weights have been through, and where the folder was last seen."""
+
+    lineage: str
+    requests: int
+    folder: str
+
+    @classmethod
+    def of(cls, source: nn.Module | Mapping[str, Any]) -> "Stamp | None":
+        """The stamp of a model or of a loaded checkpoint."""
+        fields = (vars(source) if isinstance(source, nn.Module) else source).get(STAMP)
+        if fields is None:
+            return None
+        _check_version(fields, "The checkpoint's stamp")
+        return cls(fields["lineage"].removeprefix(_MARK), fields["requests"], fields["folder"])
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain data, so that a stamped model or checkpoint loads without this library."""
+        lineage = _MARK + self.lineage
+        return {"format_version": FORMAT_VERSION, "lineage": lineage, "requests": self.requests, "folder": self.folder}
+
+    def mark(self, checkpoint: dict[str, Any], digests: Digests) -> None:
+        """Stamp a checkpoint. The digests of what it leaves out let it be verified all the same."""
+        present = set(map(plain_name, checkpoint["state_dict"]))
+        absent = {name: text for name, text in digests.each.items() if name not in present}
+        checkpoint[STAMP] = self.as_dict() | {"absent": absent}
+
+
+def set_stamp(model: nn.Module, stamp: Stamp | None) -> None:
+    """Stamp a model, or take its stamp away."""
+    vars(model)[STAMP] = stamp and stamp.as_dict()
+
+
+def lineage_of(path: Path) -> str | None:
+    """The lineage that a checkpoint file is stamped with. The file is searched, not unpickled."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            index = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
+    except (OSError, zipfile.BadZipFile):
+        return None
+    found = re.search(_MARK.encode() + rb"([0-9a-f]{32})", index)
+    return found[1].decode() if found else None
+
+
+def save(path: Path, content: Mapping[str, Any]) -> None:
+    """Write tensors and plain data atomically, with the format's version."""
+    with atomic_write(path) as file:
+        torch.save({"format_version": FORMAT_VERSION, **content}, file)
+
+
+def load(path: Path) -> dict[str, Any]:
+    """Read what `save` wrote, or any checkpoint that needs no unpickling, onto the CPU."""
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError) as error:
+        raise UnlearningError(
+            f"Cannot read {path}: it is missing or damaged, or holds more than tensors and plain data "
+            f"({type(error).__name__})."
+        ) from error
+    if not isinstance(content, dict):
+        raise UnlearningError(f"{path} holds a {type(content).__name__}, not a checkpoint.")
+    _check_version(content, str(path))
+    return content
+
+
+def digest_of(model: nn.Module | str | os.PathLike[str]) -> str:
+    """A certificate's `model_digest`, for a model or the path of a checkpoint or state dict."""
+    if isinstance(model, nn.Module):
+        return Digests.of(model).model
+    content = load(Path(model))
+    stamp = content.get(STAMP, {})
+    held = digest_each({**stamp.get("buffers", {}), **content.get("state_dict", content)})
+    return combine(stamp.get("absent", {}) | held)
+
+
+def plain(value: Any, dropped: list[str], where: str = "") -> Any:
+    """A copy of `value` that loads with `weights_only=True`. Entries that cannot are left out, and named."""
+    if isinstance(value, Mapping):
+        result: dict[Any, Any] = OrderedDict() if isinstance(value, OrderedDict) else {}
+        for key, item in value.items():
+            try:
+                result[plain(key, dropped)] = plain(item, dropped, f"{where}{key}.")
+            except TypeError:
+                dropped.append(f"{where}{key}")
+        if isinstance(result, OrderedDict):
+            vars(result).update(vars(value))  # a state dict's module versions
+        return result
+    if isinstance(value, np.generic | os.PathLike):
+        return plain(value.item() if isinstance(value, np.generic) else os.fspath(value), dropped)
+    if value is None or type(value) in (bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size):
+        return value
+    if isinstance(value, Tensor):
+        return value.detach().cpu()
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        items = [plain(item, dropped, where) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    raise TypeError(type(value))
+
+
+def _check_version(content: Mapping[str, Any], what: str) -> None:
+    if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise UnlearningError(
+            f"{what} has format {content['format_version']}, and this release reads up to format {FORMAT_VERSION}. "
+            "Upgrade lightning_unlearn."
+        )
