@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from lightning_unlearn.accounting.gaussian import epsilon_for, mu_for
+from lightning_unlearn.accounting.iterations import check_steps
 from lightning_unlearn.accounting.search import least_count, rounded_up
-from lightning_unlearn.errors import UnlearningError, check_count, check_number
+from lightning_unlearn.errors import UnlearningError, check_number
 
-_ROUND_UP = 1 + 1e-12  # covers float64's error in a mechanism's closed form
+_ROUND_UP = 1 + 2e-13  # covers float64's error in a mechanism's closed form
 
 
 class Mechanism(Protocol):
@@ -82,4 +83,4 @@ class RenyiAccountant:
         return least
 
     def _sensitivity(self, steps: int) -> float:
-        return self.mechanism.sensitivity(check_count("steps", steps, least=self.mechanism.least_steps)) * _ROUND_UP
+        return self.mechanism.sensitivity(check_steps("steps", steps, least=self.mechanism.least_steps)) * _ROUND_UP

@@ -11,8 +11,8 @@ from scipy.special import erfcx, log_ndtr
 from lightning_unlearn.accounting.search import boundary
 from lightning_unlearn.errors import check_number
 
-# Both are far above float64's error. `mu_for` takes ten times each, so that `epsilon_for` confirms its answer.
-_RELATIVE_MARGIN = 1e-11
+# Both are well above float64's error. `mu_for` takes ten times each, so that `epsilon_for` confirms its answer.
+_RELATIVE_MARGIN = 1e-13
 _CANCELLATION_MARGIN = 1e-14
 _TINY, _HUGE = 1e-300, 1e300
 

@@ -5,9 +5,17 @@ import sys
 from dataclasses import dataclass
 from typing import ClassVar
 
-from lightning_unlearn.errors import check_number
+from lightning_unlearn.errors import check_count, check_number
 
 MAX_STEPS = 10**15  # float64 still counts exactly here
+
+
+def check_steps(name: str, value: object, *, least: int = 1) -> int:
+    """Return `value` as a number of steps that the bounds can handle, or raise `ValueError`."""
+    steps = check_count(name, value, least=least)
+    if steps > MAX_STEPS:
+        raise ValueError(f"`{name}` must be at most {MAX_STEPS:.0e}.")
+    return steps
 
 
 @dataclass(frozen=True)

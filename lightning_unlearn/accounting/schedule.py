@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from lightning_unlearn.accounting.accountant import RenyiAccountant
 from lightning_unlearn.accounting.gaussian import epsilon_for, mu_for
-from lightning_unlearn.accounting.iterations import Contraction, GradientClipping, NoisyIteration
+from lightning_unlearn.accounting.iterations import Contraction, GradientClipping, NoisyIteration, check_steps
 from lightning_unlearn.accounting.search import least_count, rounded_up
-from lightning_unlearn.errors import UnlearningError, check_count, check_number
+from lightning_unlearn.errors import UnlearningError, check_number
 
 DEFAULT_STEPS = 10
 DEFAULT_LR = 1e-3
@@ -70,7 +70,7 @@ def calibrate(
         epsilon=check_number("epsilon", epsilon),
         delta=check_number("delta", delta, below=1),
         noise_level=check_number("noise_level", noise_level),
-        steps=None if steps is None else check_count("steps", steps),
+        steps=None if steps is None else check_steps("steps", steps),
         noise_scale=None if noise_scale is None else check_number("noise_scale", noise_scale),
         model_clip=None if model_clip is None else check_number("model_clip", model_clip),
         grad_clip=None if grad_clip is None else check_number("grad_clip", grad_clip),
