@@ -1,7 +1,11 @@
 """What the proofs need to know of a linear head's loss, on feature rows of norm at most 1."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Self
+
+from lightning_unlearn.errors import check_count, check_number
 
 
 @dataclass(frozen=True)
@@ -21,3 +25,27 @@ LOSSES = {
     "logistic": LossConstants(gradient=1.0, smoothness=1 / 4, hessian_lipschitz=1 / (6 * math.sqrt(3))),
     "softmax": LossConstants(gradient=math.sqrt(2), smoothness=1 / 2, hessian_lipschitz=math.sqrt(6) / 9),
 }
+
+
+@dataclass(frozen=True)
+class FixedSteps:
+    """What the fixed-step bounds read from a certificate. All of it is settled before training."""
+
+    loss: LossConstants
+    weight_decay: float
+    training_error: float  # e₀ = t/λ
+    num_samples: int
+    max_forget: int
+
+    @classmethod
+    def of(cls, parameters: Mapping[str, Any]) -> Self:
+        """Read the parameters, or raise `ValueError`."""
+        weight_decay = check_number("weight_decay", parameters["weight_decay"])
+        max_forget = check_count("max_forget", parameters["max_forget"])
+        return cls(
+            LOSSES[parameters["loss"]],
+            weight_decay,
+            check_number("tolerance", parameters["tolerance"]) / weight_decay,
+            check_count("num_samples", parameters["num_samples"], least=max_forget + 1),
+            max_forget,
+        )

@@ -1,0 +1,1 @@
+"""Timings and accuracies, each run as `python -m benchmarks.NAME`."""

@@ -1,0 +1,144 @@
+"""A linear head on a frozen backbone."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Self
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lightning_unlearn.errors import UnlearningError, check_count, check_number
+from lightning_unlearn.mechanisms.fixed_point import MAX_WIDTH, UNIT, expand, random_projection, unit_rows
+from lightning_unlearn.modules.batches import Output, Unpack, apply_model, inputs_of, unpack_pair
+from lightning_unlearn.modules.linear_head import Form, LinearHead
+from lightning_unlearn.store.checkpoints import Stamp, set_stamp
+from lightning_unlearn.store.tensors import named_state
+
+
+class LinearProbe(LightningModule):
+    """A frozen backbone, whose features are scaled to norm at most 1, and a linear head.
+
+    Integer targets are labels, and floating-point targets are values to regress on. It logs `train_loss`, `val_loss`
+    and `test_loss`, and for labels `val_acc` and `test_acc`.
+
+    Args:
+        backbone: From inputs to features; `nn.Identity()` for ready ones. It is frozen and kept in eval mode, and
+            must never have seen the rows that may be forgotten.
+        num_features: The backbone's features for one row.
+        num_classes: The head's outputs. One output is a single logit for the labels 0 and 1, or one real value.
+        feature_norm: A bound on the features' norm that was not measured on the rows. Rows are then scaled by this
+            one constant, and only longer ones by their own norm. By default every row is scaled by its own.
+        expansion: How many random ReLU features of the backbone's features to add.
+        seed: Of the expansion.
+        optimizer: From the head's parameters to an optimizer. Only `Retrain` and a plain `fit` use it.
+        unpack: From a batch to `(inputs, targets)`. A mapping of inputs is passed as keyword arguments.
+        output: From the backbone's result to a tensor.
+    """
+
+    projection: Tensor | None
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        num_features: int,
+        num_classes: int,
+        *,
+        feature_norm: float | None = None,
+        expansion: int = 0,
+        seed: int = 0,
+        optimizer: Callable[[Iterable[Tensor]], Any] | None = None,
+        unpack: Unpack | None = None,
+        output: Output | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(backbone, nn.Module):
+            raise ValueError(f"`backbone` must be a torch.nn.Module, such as nn.Identity(), but got {backbone!r}.")
+        self.num_features = check_count("num_features", num_features)
+        self.num_classes = check_count("num_classes", num_classes)
+        self.feature_norm = None if feature_norm is None else check_number("feature_norm", feature_norm)
+        self.expansion = check_count("expansion", expansion, least=0)
+        self.seed = check_count("seed", seed, least=0)
+        self.width = self.expansion + self.num_features + 1
+        if self.width > MAX_WIDTH:
+            raise ValueError(f"`num_features` and `expansion` must add up to less than {MAX_WIDTH:,}.")
+        self.save_hyperparameters(self.settings, logger=False)
+        self.backbone = backbone.requires_grad_(False).eval()
+        self.register_buffer("projection", random_projection(num_features + 1, expansion, seed) if expansion else None)
+        self.head = LinearHead(self.width, self.num_classes)
+        self.optimizer = optimizer or partial(torch.optim.Adam, lr=0.1)  # unit rows call for large weights
+        self.unpack = unpack or unpack_pair
+        self.output = output
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments that give cached rows their meaning."""
+        names = ("num_features", "num_classes", "feature_norm", "expansion", "seed")
+        return {name: getattr(self, name) for name in names}
+
+    def public_names(self) -> list[str]:
+        """The tensors that never see the data: the backbone's and the expansion's."""
+        return [name for name in named_state(self) if name.startswith("backbone.") or name == "projection"]
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.backbone.eval()
+        return self
+
+    @torch.no_grad()
+    def encode(self, inputs: Any) -> tuple[Tensor, Tensor]:
+        """The fixed-point rows that the head sees, and the column of factors by which they were shrunk."""
+        self.backbone.eval()  # BatchNorm statistics would take in the rows
+        features = apply_model(self.backbone, inputs, self.output)
+        if features.ndim < 2 or features.shape[1:].numel() != self.num_features:
+            raise UnlearningError(
+                f"`num_features` is {self.num_features}, but the backbone returned a batch of shape "
+                f"{tuple(features.shape)}. Correct it, or remove the backbone's own classifier."
+            )
+        rows, stretch = unit_rows(features.flatten(1), self.feature_norm)
+        if self.projection is not None:
+            rows, further = expand(rows, self.projection)
+            stretch = stretch * further
+        return rows, stretch
+
+    def forward(self, inputs: Any) -> Tensor:
+        rows, stretch = self.encode(inputs)
+        outputs: Tensor = self.head(rows / UNIT, stretch)
+        return outputs
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        self.head.form.fill_(Form.REGRESSION if self.unpack(batch)[1].is_floating_point() else Form.LINEAR)
+        return self._step(batch, "train")
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        return self._step(batch, "val")
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        return self._step(batch, "test")
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        return self.forward(inputs_of(batch, self.unpack))
+
+    def configure_optimizers(self) -> Any:
+        return self.optimizer(list(self.head.parameters()))
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        set_stamp(self, Stamp.of(checkpoint))
+
+    def _step(self, batch: Any, stage: str) -> Tensor:
+        inputs, targets = self.unpack(batch)
+        outputs, hits = self(inputs), None
+        if targets.is_floating_point():
+            loss = functional.mse_loss(outputs, targets.to(outputs.dtype).reshape(outputs.shape))
+        elif self.num_classes == 1:
+            loss = functional.binary_cross_entropy_with_logits(outputs.flatten(), targets.flatten().to(outputs.dtype))
+            hits = (outputs.flatten() > 0) == targets.flatten()
+        else:
+            loss = functional.cross_entropy(outputs, targets.flatten().long())
+            hits = outputs.argmax(dim=1) == targets.flatten()
+        log = partial(self.log, prog_bar=True, batch_size=len(outputs), sync_dist=stage != "train")
+        log(f"{stage}_loss", loss)
+        if hits is not None and stage != "train":
+            log(f"{stage}_acc", hits.float().mean())
+        return loss
