@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-_HOST_BLOCK = 1 << 17  # small enough that a block's float64 copy stays in the cache
+_HOST_BLOCK = 1 << 19  # small enough that a block's float64 copy stays in the cache
 _DEVICE_BLOCK = 1 << 22
 # Covers the rounding of the norm itself. The error of summing n squares in float64 is below n · 2⁻⁵³, and no sum
 # here has more than 2²² terms.
@@ -23,16 +23,18 @@ def total_norm(tensors: Iterable[Tensor]) -> Tensor:
     Squares are formed and summed in float64. In float32 they overflow above 2e19 and vanish below 1e-23, and a
     long sum comes out too small, which would let a clip overshoot.
     """
-    squares = []
+    total = torch.zeros((), dtype=torch.float64)
+    scratch = torch.empty(0, dtype=torch.float64)
     for tensor in tensors:
         values = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
         values = values.to(working_device(values.device)).reshape(-1)
         for block in values.split(_DEVICE_BLOCK if values.is_cuda else _HOST_BLOCK):
-            wide = block.double()
-            squares.append(wide.dot(wide))
-    if not squares:
-        return torch.zeros((), dtype=torch.float64)
-    return torch.stack([square.to(squares[0].device) for square in squares]).sum().sqrt()
+            if scratch.numel() < block.numel() or scratch.device != block.device:
+                scratch = torch.empty_like(block, dtype=torch.float64)
+            wide = scratch[: block.numel()].copy_(block)
+            square = wide.dot(wide)
+            total = total + (square.to(total.device) if total.is_cuda else square)  # a host scalar joins any device
+    return total.sqrt()
 
 
 def clip_factor(norm: Tensor, bound: float, dtype: torch.dtype = torch.float32) -> Tensor:

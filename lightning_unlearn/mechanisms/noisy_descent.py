@@ -5,7 +5,7 @@
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,9 +13,8 @@ from torch.nn import Parameter
 
 from lightning_unlearn.errors import UnlearningError, check_count, check_number
 from lightning_unlearn.mechanisms.clipping import clip_, clip_factor, total_norm, working_device
-from lightning_unlearn.mechanisms.noise import GaussianNoise, runs
+from lightning_unlearn.mechanisms.noise import GaussianNoise
 
-_RUN = 1 << 21  # values updated at a time, which bounds the float64 scratch space
 _LEAST_SPACINGS = 64  # the noise's standard deviation must span this many of the master's rounding steps
 
 
@@ -68,7 +67,7 @@ class NoisyDescent:
         clip_(self._master, model_clip)  # any two starts are now at most 2C₀ apart
 
         self.steps = 0
-        self._non_finite = torch.zeros((), dtype=torch.int64, device=self._master[0].device)
+        self._non_finite = torch.zeros((), dtype=torch.int64)  # a host scalar joins the norm's device without a copy
         self.write()
 
     @property
@@ -80,24 +79,11 @@ class NoisyDescent:
         """Take one step from the parameters' `.grad`. It always decays and adds noise, whatever the gradient is."""
         gradients = [_gradient(parameter) for parameter in self._parameters]
         norm = total_norm(gradient for gradient in gradients if gradient is not None)
-        self._non_finite += ~norm.isfinite()
-        scale = -self._lr * clip_factor(norm, self._grad_clip, torch.float64)
-
-        # The sum is formed in float64 and rounded only once it holds the noise. In a large model a value's share of
-        # the gradient is about one float32 spacing, so rounding any earlier could lengthen the step past its clip.
-        reader = _Reader(gradients, self._master)
-        for pieces in runs(self._master, _RUN):
-            sizes = [piece.numel() for piece in pieces]
-            total = torch.empty(sum(sizes), dtype=torch.float64, device=pieces[0].device)
-            parts = total.split(sizes)
-            for part in parts:
-                part.copy_(reader.take(part.numel()))
-            total.mul_(scale.to(total.device)).nan_to_num_(0.0, 0.0, 0.0)  # a scale of 0 leaves NaN behind
-            for part, piece in zip(parts, pieces, strict=True):
-                part.add_(piece, alpha=self._decay)
-            self._noise.add_([total], self._noise_scale)
-            for part, piece in zip(parts, pieces, strict=True):
-                piece.copy_(part)
+        self._non_finite = self._non_finite + ~norm.isfinite()
+        rate = -self._lr * clip_factor(norm, self._grad_clip, torch.float64)
+        # One sum, rounded only once it holds the noise. In a large model a value's share of the gradient is about one
+        # float32 spacing, so rounding any earlier could lengthen the step past its clip.
+        self._noise.step_(self._master, self._noise_scale, keep=self._decay, directions=gradients, rate=rate)
         self.steps += 1
         self.write()
 
@@ -144,24 +130,6 @@ def check_resolution(
             f"Use a `noise_scale` above {_LEAST_SPACINGS * spacing:.3g} (a smaller `epsilon` gives more noise), "
             "smaller clips, fewer steps, or a float64 model."
         )
-
-
-class _Reader:
-    """Hands out the gradients' values in order, with at most one gradient made dense at a time."""
-
-    def __init__(self, gradients: Sequence[Tensor | None], master: Sequence[Tensor]) -> None:
-        self._flat: Iterator[Tensor] = (
-            like.new_zeros(1).expand(like.numel()) if gradient is None else gradient.to_dense().to(like.device).ravel()
-            for gradient, like in zip(gradients, master, strict=True)
-        )
-        self._rest = torch.empty(0)
-
-    def take(self, count: int) -> Tensor:
-        """The next `count` values, which all belong to one parameter."""
-        while not self._rest.numel():
-            self._rest = next(self._flat)
-        taken, self._rest = self._rest[:count], self._rest[count:]
-        return taken
 
 
 def _gradient(parameter: Parameter) -> Tensor | None:
