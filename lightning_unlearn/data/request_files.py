@@ -1,0 +1,116 @@
+"""Request files as people send them: one id a line, a CSV or TSV table, or a JSON list."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lightning_unlearn.data.request_tables import Known, Table, clean, id_columns, same_name
+from lightning_unlearn.errors import UnlearningError, first_few
+
+MAX_BYTES = 1 << 31
+MAX_LINES = 50_000_000
+
+_JSON_START = re.compile(r'\s*(\[\s*[-"\d\[\]{]|\{\s*")')  # not a title in brackets, nor a GUID in braces
+
+
+def read_ids(path: str | os.PathLike[str], column: str | int | None = None, *, header: bool = True) -> list[str]:
+    """The distinct ids in a request file, as text, in the file's order. `007` stays `007`.
+
+    A line that could be an id is never left out silently: it is returned, or named in a warning or an error.
+
+    Args:
+        path: A file of at most 2 GiB and 50 million lines.
+        column: The heading or JSON key that holds the ids, or a column's position, counted from 0.
+        header: Pass `False` if there is neither a title nor a header, so that every line is read as data.
+
+    Raises:
+        UnlearningError: If the file is unreadable, ambiguous or holds no ids.
+    """
+    if isinstance(column, bool) or not (column is None or isinstance(column, str) or column >= 0):
+        raise ValueError(f"`column` must be a heading, or a position counted from 0, but got {column!r}.")
+    if isinstance(column, str) and not header:
+        raise ValueError("With `header=False`, `column` must be a position counted from 0.")
+    return _read(Path(path), column, header, None)
+
+
+def read_request(path: str | os.PathLike[str], known: Known | None) -> list[str]:
+    """Like `read_ids`, but `known` says which texts are ids that the model trained on, which settles most doubts."""
+    return _read(Path(path), None, True, known)
+
+
+def _read(path: Path, column: str | int | None, header: bool, known: Known | None) -> list[str]:
+    try:
+        text = _text(path)
+        if path.suffix.lower() == ".json" or _JSON_START.match(text):
+            ids = dict.fromkeys(_json_ids(text, column))
+        else:
+            ids = dict.fromkeys(Table(text, column, header, known).ids())
+        if not ids:
+            raise UnlearningError("It holds no ids.")
+    except UnlearningError as error:
+        raise UnlearningError(f"Cannot use the request file {path}. {error}") from error.__cause__
+    return list(ids)
+
+
+def _text(path: Path) -> str:
+    too_large = f"The limit is {MAX_BYTES:,} bytes and {MAX_LINES:,} lines. Split it into several requests."
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise UnlearningError(too_large)
+        content = path.read_bytes()
+        if max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
+            raise UnlearningError(too_large)
+        text = content.decode(json.detect_encoding(content))
+    except OSError as error:
+        raise UnlearningError(f"{error.strerror}. A string is always a path: put a single id in a list.") from error
+    except UnicodeDecodeError as error:
+        raise UnlearningError(f"Byte {error.start:,} is not Unicode text. Save the file as CSV in UTF-8.") from error
+    if "\0" in text:
+        raise UnlearningError("It holds binary data. Save the file as CSV in UTF-8.")
+    return text
+
+
+class _Fraction(str):
+    """A JSON number that is not a plain integer. As a float, it may have lost digits already."""
+
+
+def _json_ids(text: str, column: str | int | None) -> Iterator[str]:
+    try:
+        content = json.loads(text, parse_int=str, parse_float=_Fraction, object_pairs_hook=_object)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UnlearningError(f'It is not valid JSON: {error}. Expected one list, such as ["007", "p17"].') from None
+    if isinstance(content, dict):  # {"ticket": ..., "ids": [...]}
+        lists = {key: value for key, value in content.items() if isinstance(value, list)}
+        if not lists:
+            raise UnlearningError('Its JSON holds no list. Expected one, such as ["007", "p17"].')
+        records = len(lists) == 1 and any(isinstance(item, dict) for value in lists.values() for item in value[:1])
+        content, column = lists[_key(lists, None if records else column)], column if records else None
+    if not isinstance(content, list):
+        raise UnlearningError('Its JSON is not a list. Expected one, such as ["007", "p17"].')
+    key = _key(content[0], column) if content and isinstance(content[0], dict) else None
+    for number, item in enumerate(content, 1):
+        value = item.get(key) if key is not None and isinstance(item, dict) else item
+        if type(value) is not str or not clean(value):
+            raise UnlearningError(f"Item {number:,} is {item!r:.60}, where an id, as text or a whole number, is due.")
+        yield clean(value)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(content := dict(pairs)) < len(pairs):
+        raise UnlearningError(f"A key is repeated among {first_few([key for key, _ in pairs])}. Merge its values.")
+    return content
+
+
+def _key(content: dict[str, Any], column: str | int | None) -> str:
+    keys = list(content)
+    if column is not None:
+        matches = [key for key in keys if same_name(key, str(column))]
+    else:
+        matches = keys if len(keys) == 1 else [keys[place] for place in id_columns(keys)]
+    if len(matches) != 1:
+        cause = "Cannot tell which key holds the ids" if column is None else f"No single key is named {column!r}"
+        raise UnlearningError(f"{cause}: there are {first_few(keys)}. Name one with `read_ids(path, column=...)`.")
+    return matches[0]
