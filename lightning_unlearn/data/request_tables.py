@@ -25,6 +25,7 @@ _NOUNS = {
     *("participant", "path", "patient", "person", "record", "row", "sample", "subject", "user", "username"),
 }
 _PAPERWORK = {"request", "ticket", "case", "withdrawal", "deletion", "erasure"}  # ids of the request, not of rows
+_TOTALS = {"total", "total:", "totals", "subtotal", "grand total", "sum"}
 _PROSE, _CODE, _WORD = range(3)  # the forms of "May 2025", "p17" and "admin"
 _ROUNDED = re.compile(r"\d[.,]\d+[eE]\+\d+")
 _AS_TEXT = re.compile(r'="([^"]*)"')  # how exports stop a spreadsheet from dropping leading zeros
@@ -84,6 +85,11 @@ class Table:
                 raise UnlearningError(
                     f"Line {line:,} holds {value!r}, a long number that a spreadsheet has rounded. Export the ids "
                     "again, formatted as text."
+                )
+            if value.lower() in _TOTALS and self._header and not self._trained([value]):
+                raise UnlearningError(
+                    f"Line {line:,}, {value!r}, reads like a row of totals. Delete it or, if it is an id, use a "
+                    "file without a header."
                 )
             if value != heading:  # joined files repeat their header
                 yield value

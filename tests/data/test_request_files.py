@@ -169,6 +169,7 @@ def test_whatever_a_csv_writer_makes_reads_back(file):
         ("id,name\np1,A\n\n,B\n", "Line 4 has no single id"),
         ('id,note\np1,"open\np2,x\n', "Line 2 is not valid CSV"),
         ("id\n1.23457E+11\n", "spreadsheet has rounded"),
+        ("id,kg\np1,5\nTotal,5\n", "Line 3, .Total., reads like a row of totals"),
         ("[1, 2.0]", "Item 2"),
         ("[1, null]", "Item 2"),
         ("[1, true]", "Item 2"),
