@@ -1,0 +1,80 @@
+"""How the processes of a distributed run agree, and fail, together."""
+
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from lightning_unlearn.errors import UnlearningError
+
+T = TypeVar("T")
+
+
+@cache
+def _patient_group(world: object) -> Any:
+    # A rank with nothing to do may wait for as long as the others train. Gloo still notices a peer that died.
+    return dist.new_group(backend="gloo", timeout=timedelta(days=30))
+
+
+class Ranks:
+    """The ranks of one Trainer. Every rank must make the same calls in the same order."""
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+        self._group = _patient_group(dist.group.WORLD) if size > 1 else None
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """One rank's value, on every rank."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, source, self._group)
+        return values[0]
+
+    @torch.no_grad()
+    def broadcast_(self, tensors: Iterable[Tensor], source: int = 0) -> None:
+        """Overwrite tensors with one rank's."""
+        for tensor in tensors if self.size > 1 else ():
+            copy = tensor.cpu().contiguous()
+            if copy.numel():
+                dist.broadcast(copy.view(-1).view(torch.uint8), source, self._group)
+                tensor.copy_(copy)
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        """Add up a contiguous tensor over the ranks, in place, on its own device."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self._group if tensor.is_cpu else None)
+        return tensor
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Do work that talks to no other rank. If it fails on one rank, it raises on all."""
+        try:
+            result = work()
+        except Exception as error:
+            self.gather(str(error) if isinstance(error, UnlearningError) else f"{type(error).__name__}: {error}")
+            raise
+        for rank, failure in enumerate(self.gather("")):
+            if failure:
+                raise UnlearningError(f"On rank {rank}: {failure}")
+        return result
+
+    def on_zero(self, work: Callable[[], T]) -> T:
+        """Do work on rank 0 alone, and share its result or its failure."""
+        result: Any = self.together(lambda: work() if self.rank == 0 else None)
+        shared: T = self.broadcast(result)
+        return shared
+
+    def agree(self, value: object, refusal: str) -> None:
+        """Refuse on every rank, unless all hold the same value."""
+        if any(other != value for other in self.gather(value)):
+            raise UnlearningError(refusal)

@@ -1,0 +1,125 @@
+"""What the engine hands to a method, and what it takes back."""
+
+import secrets
+import tempfile
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.engine.ranks import Ranks
+from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.mechanisms.noise import new_key
+from lightning_unlearn.records.history import History
+from lightning_unlearn.records.idsets import NO_IDS, Ids
+from lightning_unlearn.records.lineage import Lineage
+from lightning_unlearn.store.tensors import Digests
+
+
+@dataclass
+class Run:
+    """One `fit` or one request, as every rank sees it.
+
+    Attributes:
+        trainer: The user's own.
+        history: The ledger before this run. `history.facts.state` is the method's.
+        before: The digests of the model in hand, which may be an older one of the lineage.
+        rows: What a fit trains on, or a request retains. `None` if the data is opaque, or the method reads none.
+        opaque: The training data where its rows cannot be told, as for a stream.
+        removed: The sorted ids that this request takes out of the model.
+        forgotten: The sorted ids of all requests, this one included.
+        validation: Builds the validation data without the forgotten rows, or gives `None`.
+        assumptions: Sentences for the certificate. Add to it.
+        step: The loggers' next step.
+    """
+
+    trainer: Trainer
+    model: LightningModule
+    ranks: Ranks
+    lineage: Lineage
+    history: History
+    before: Digests
+    rows: Rows | None = None
+    opaque: Any = None
+    removed: Ids = field(default_factory=lambda: NO_IDS)
+    forgotten: Ids = field(default_factory=lambda: NO_IDS)
+    validation: Callable[[], Any] = lambda: None
+    assumptions: list[str] = field(default_factory=list)
+    step: int = 0
+
+    @property
+    def device(self) -> torch.device:
+        """This rank's device."""
+        return self.trainer.strategy.root_device
+
+    @property
+    def number(self) -> int:
+        """The number of the next certificate."""
+        return self.history.requests + 1
+
+    def loader(self) -> Any:
+        """A new loader of the rows to train on, made like the user's."""
+        return self.opaque if self.rows is None else self.rows.loader()
+
+    def save_state(self, state: dict[str, Any]) -> None:
+        """Store the method's JSON state during a fit, in one transaction. A request returns it in its `Outcome`."""
+        self.ranks.on_zero(lambda: self.lineage.ledger.update(state=state))
+        self.history.facts.state = state
+
+    def noise_key(self, seed: int | None, *context: int | str) -> bytes:
+        """One secret key for all ranks, which is never stored. With a seed, it differs by request and `context`."""
+        if seed is not None:
+            self.assumptions.append("The noise came from a fixed `noise_seed`, which nobody can know or guess.")
+        return self.ranks.broadcast(new_key(seed, self.number, *context))
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        """Send figures to the user's loggers, under `unlearn/`."""
+        if self.ranks.rank == 0:
+            for logger in self.trainer.loggers:
+                logger.log_metrics({f"unlearn/{name}": value for name, value in metrics.items()}, self.step)
+
+    def require_shared_folder(self) -> None:
+        """Refuse unless every rank sees the files that rank 0 writes in the lineage's folder."""
+        if self.ranks.size == 1:
+            return
+        prefix = self.ranks.broadcast(f"probe-{secrets.token_hex(8)}")
+        folder = self.lineage.folder
+        with tempfile.NamedTemporaryFile(prefix=prefix, dir=folder if self.ranks.rank == 0 else None):
+            self.ranks.gather(None)
+            seen = self.ranks.gather(any(folder.glob(f"{prefix}*")))
+        if not all(seen):
+            raise UnlearningError(
+                f"Rank {seen.index(False)} cannot see rank 0's files in {folder}. This method keeps state from every "
+                "rank, so give a `dirpath` on a shared file system."
+            )
+
+
+@dataclass
+class Outcome:
+    """What a method reports once the model is clean.
+
+    Attributes:
+        parameters: For the certificate, as run. `parameters["bound"]` names the module that gives ε and the kind.
+        reference: The run that the model cannot be told from, in one sentence.
+        epsilon: The most that the bound may give, or no certificate is issued.
+        state: The method's JSON state, committed with the certificate. `None` keeps the old one.
+        obsolete: Files and folders to delete after the commit.
+        leftovers: The method's own files that still carry the forgotten rows' influence.
+        absent: Entries of the state dict to leave out of the clean checkpoint. The module's `on_load_checkpoint`
+            must supply them.
+        cost: For the ledger and the loggers, never the certificate: figures that depend on the forgotten rows.
+    """
+
+    parameters: dict[str, Any]
+    reference: str
+    epsilon: float | None = 0.0
+    delta: float | None = 0.0
+    state: dict[str, Any] | None = None
+    obsolete: Collection[Path] = ()
+    leftovers: Collection[Path] = ()
+    absent: Collection[str] = ()
+    cost: dict[str, Any] = field(default_factory=dict)
