@@ -1,0 +1,35 @@
+"""What SISA's stages cost, and what a request is expected to replay."""
+
+import numpy as np
+
+from lightning_unlearn.errors import check_count
+
+
+def stage_steps(rows: int, batch_size: int, epochs: int, slices: int) -> int:
+    """The steps of a stage on `rows` rows: 2E/(P + 1) epochs, rounded up so that no stage with a row is skipped.
+
+    Over all P stages, a shard then reads as many rows as E epochs would.
+
+    >>> stage_steps(rows=7500, batch_size=100, epochs=5, slices=4)
+    150
+    """
+    return -(-2 * epochs * rows // ((slices + 1) * batch_size))
+
+
+def expected_cost(shards: int, slices: int, ids: int = 1) -> float:
+    """The share of a whole training that a request for `ids` ids, picked at random, replays on average.
+
+    Stage p of P is a share 2p/(P(P + 1)) of its shard's training. It is replayed if one of the m ids lies in the
+    first p slices of its shard, so that over S shards
+
+        cost = Σ_p 2p/(P(P + 1)) · (1 − (1 − p/(SP))^m)
+
+    For one id this is (2/3 + 1/(3P))/S. It counts steps alone, and takes the slices to be of equal size.
+
+    >>> round(expected_cost(shards=8, slices=4), 5)
+    0.09375
+    """
+    shards, slices, ids = check_count("shards", shards), check_count("slices", slices), check_count("ids", ids, least=0)
+    stages = np.arange(1, slices + 1)
+    replayed = 1 - (1 - stages / (shards * slices)) ** ids
+    return float(stages @ replayed / stages.sum())
