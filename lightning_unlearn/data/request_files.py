@@ -14,6 +14,7 @@ MAX_BYTES = 1 << 31
 MAX_LINES = 50_000_000
 
 _JSON_START = re.compile(r'\s*(\[\s*[-"\d\[\]{]|\{\s*")')  # not a title in brackets, nor a GUID in braces
+_FENCE = re.compile(r"^ *```\w* *(?=\r|$)", re.MULTILINE)  # around a list copied from a ticket or a chat
 
 
 def read_ids(path: str | os.PathLike[str], column: str | int | None = None, *, header: bool = True) -> list[str]:
@@ -44,7 +45,9 @@ def read_request(path: str | os.PathLike[str], known: Known | None) -> list[str]
 def _read(path: Path, column: str | int | None, header: bool, known: Known | None) -> list[str]:
     try:
         text = _text(path)
-        if path.suffix.lower() == ".json" or _JSON_START.match(text):
+        if "```" in text:
+            text = _FENCE.sub("", text)
+        if (path.suffix.lower() == ".json" and text.strip()) or _JSON_START.match(text):
             ids = dict.fromkeys(_json_ids(text, column))
         else:
             ids = dict.fromkeys(Table(text, column, header, known).ids())

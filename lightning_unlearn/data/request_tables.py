@@ -28,6 +28,7 @@ _PAPERWORK = {"request", "ticket", "case", "withdrawal", "deletion", "erasure"} 
 _TOTALS = {"total", "total:", "totals", "subtotal", "grand total", "sum"}
 _PROSE, _CODE, _WORD = range(3)  # the forms of "May 2025", "p17" and "admin"
 _ROUNDED = re.compile(r"\d[.,]\d+[eE]\+\d+")
+_DECIMAL = re.compile(r"\d+[.,]0+")  # what pandas makes of whole numbers in a column with a gap
 _AS_TEXT = re.compile(r'="([^"]*)"')  # how exports stop a spreadsheet from dropping leading zeros
 
 
@@ -63,6 +64,7 @@ class Table:
             start = self._odd_lines(rows)
         self._sample = rows[start:]
         self._pass_over(rows[:start])
+        self._refuse_decimals()
 
     def ids(self) -> Iterator[str]:
         """Each row's id. A row that does not fit the layout is refused."""
@@ -93,6 +95,15 @@ class Table:
                 )
             if value != heading:  # joined files repeat their header
                 yield value
+
+    def _refuse_decimals(self) -> None:
+        texts = [row.cell(self._place) for row in self._sample]
+        if texts and all(map(_DECIMAL.fullmatch, texts)) and not self._trained(texts):
+            raise UnlearningError(
+                f"Line {self._sample[0].line:,} holds {texts[0]!r}: whole numbers were written as decimals, which "
+                "drops leading zeros and rounds long ids. Export the ids again as text or, if they do look like this, "
+                "as a JSON list."
+            )
 
     def _trained(self, texts: Sequence[str]) -> list[str]:
         if self._known is None or not texts:

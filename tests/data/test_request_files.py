@@ -48,10 +48,22 @@ CLEAN = {
     "joined files": "\ufeffid,name\n007,A\n\ufeffid,name\np17,B\né9,C\n",
     "pandas index": ",id\n0,007\n1,p17\n2,é9\n",
     "ticket column": "request_id,subject_id,role\n1,007,patient\n2,p17,patient\n3,é9,user\n",
+    "code fence": "```csv\r\nid,name\r\n007,A\r\np17,B\r\né9,C\r\n```",
+    "json in a code fence": '```json\n["007", "p17", "é9"]\n```\n',
     "json": '\ufeff ["007", " p17", "007", "\\u00e99"]',
     "json object": '{"ticket": 4.5, "ids": ["007", "p17", "é9"]}',
     "json records": '{"requests": [{"id": "007", "kg": 1.5}, {"id": "p17"}, {"id": "é9"}]}',
 }
+
+
+def test_ids_that_do_look_like_decimals_are_kept(file):
+    assert read_request(file("id\n1.0\n2.0\n"), among("1.0")) == ["1.0", "2.0"]
+    assert read_ids(file("id\n1.0\n1.1\n")) == ["1.0", "1.1"]
+
+
+def test_an_empty_json_file_holds_no_ids(file):
+    with pytest.raises(UnlearningError, match="holds no ids"):
+        read_ids(file("\n", "request.json"))
 
 
 @pytest.mark.parametrize("name", CLEAN)
@@ -169,6 +181,7 @@ def test_whatever_a_csv_writer_makes_reads_back(file):
         ("id,name\np1,A\n\n,B\n", "Line 4 has no single id"),
         ('id,note\np1,"open\np2,x\n', "Line 2 is not valid CSV"),
         ("id\n1.23457E+11\n", "spreadsheet has rounded"),
+        ("id\n17.0\n1200.0\n", "Line 2 holds '17.0': whole numbers were written as decimals"),
         ("id,kg\np1,5\nTotal,5\n", "Line 3, .Total., reads like a row of totals"),
         ("[1, 2.0]", "Item 2"),
         ("[1, null]", "Item 2"),
