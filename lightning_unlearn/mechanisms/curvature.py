@@ -11,7 +11,14 @@ from lightning_unlearn.mechanisms.objectives import Objective, Softmax
 Curvature = dict[str, Tensor]
 
 DENSE_LIMIT = 8192  # weights; the Hessian and its factor then take 1 GB while they are built
+_DENSE_OUTPUTS = 128  # building it takes a product for each pair of classes
 _BLOCK = 4096
+
+
+def best_curvature(objective: Objective, weights: Tensor) -> Curvature:
+    """The dense curvature of a small head, and Kronecker factors of a large one."""
+    small = weights.numel() <= DENSE_LIMIT and len(weights) <= _DENSE_OUTPUTS
+    return (dense_curvature if small else kronecker_curvature)(objective, weights)
 
 
 def dense_curvature(objective: Objective, weights: Tensor) -> Curvature:

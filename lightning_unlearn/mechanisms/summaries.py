@@ -21,11 +21,16 @@ _BLOCK = 2048  # rows whose products BLAS adds in float64, which is exact for up
 _PANEL = 128  # rows of XᵀX in one tensor; only the part from the diagonal on is computed and kept
 
 
+def check_capacity(rows: int) -> None:
+    """Refuse more rows than int64 can sum."""
+    if rows > MAX_ROWS:
+        raise UnlearningError(f"Sums over {rows:,} rows would overflow. A head takes at most {MAX_ROWS:,}.")
+
+
 def accumulate(sums: Sums, rows: FeatureRows, terms: Callable[[Tensor, Tensor], Terms], sign: int = 1) -> Sums:
     """Add `terms(features, targets)` of every block to `sums`, in place and on the CPU, or subtract them."""
     count = int(sums.get("rows", 0)) + sign * len(rows)
-    if count > MAX_ROWS:
-        raise UnlearningError(f"Sums over {count:,} rows would overflow. A head takes at most {MAX_ROWS:,}.")
+    check_capacity(count)
     change: Sums = {}
     for features, targets in rows.blocks(_BLOCK):
         for name, term in terms(features, targets):

@@ -1,7 +1,11 @@
 """A linear head on a frozen backbone."""
 
+import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -9,12 +13,16 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lightning_unlearn._lightning.probes import class_only
 from lightning_unlearn.errors import UnlearningError, check_count, check_number
 from lightning_unlearn.mechanisms.fixed_point import MAX_WIDTH, UNIT, expand, random_projection, unit_rows
 from lightning_unlearn.modules.batches import Output, Unpack, apply_model, inputs_of, unpack_pair
 from lightning_unlearn.modules.linear_head import Form, LinearHead
+from lightning_unlearn.store.backbones import complete
 from lightning_unlearn.store.checkpoints import Stamp, set_stamp
 from lightning_unlearn.store.tensors import named_state
+
+_LOADING: ContextVar[Any] = ContextVar("loading", default=None)  # Lightning does not tell the hook which file it is
 
 
 class LinearProbe(LightningModule):
@@ -123,8 +131,25 @@ class LinearProbe(LightningModule):
     def configure_optimizers(self) -> Any:
         return self.optimizer(list(self.head.parameters()))
 
+    @class_only
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """As Lightning's. Pass `backbone=`; its weights are restored, for a clean checkpoint from the folder."""
+        token = _LOADING.set(checkpoint_path)
+        try:
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        finally:
+            _LOADING.reset(token)
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        set_stamp(self, Stamp.of(checkpoint))
+        stamp = Stamp.of(checkpoint)
+        if stamp is not None:
+            files, folders = [_LOADING.get()], [stamp.folder]
+            with suppress(RuntimeError):  # there is no Trainer
+                files.append(self.trainer.ckpt_path)
+                folders += [getattr(callback, "given_dirpath", None) for callback in self.trainer.callbacks]  # type: ignore[attr-defined]
+            beside = [Path(file).absolute().parent for file in files if isinstance(file, str | os.PathLike)]
+            complete(checkpoint, self.state_dict(), [*beside, *map(Path, filter(None, folders))])
+        set_stamp(self, stamp)
 
     def _step(self, batch: Any, stage: str) -> Tensor:
         inputs, targets = self.unpack(batch)

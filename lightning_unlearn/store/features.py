@@ -1,7 +1,7 @@
 """The feature cache: one fixed-size record for each row, in a file that is mapped and never loaded whole."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -95,6 +95,15 @@ class FeatureCache:
         self._check_length()
         return np.asarray(np.memmap(self.path, self.dtype, "r", shape=(self.size,)))
 
+    def holds(self, positions: Sequence[int]) -> bool:
+        """Whether any of those records has yet to be erased."""
+        return bool(self.records()["present"][np.array(positions, np.int64)].any())
+
+    def sync(self) -> None:
+        """Wait until all that was appended is on disk."""
+        with self.path.open("ab") as file:
+            os.fsync(file.fileno())
+
     def erase(self, positions: Positions) -> None:
         """Overwrite those records with zeros on disk, and cut off any uncommitted ones. Safe to repeat."""
         self._check_length()
@@ -112,16 +121,8 @@ class FeatureCache:
             raise UnlearningError(f"The feature cache {self.path} is missing or cut short. {_REMEDY}")
 
 
-def append_records(path: Path, offset: int, batches: Iterable[Records]) -> None:
-    """Write `batches` from byte `offset` on. After an error the file ends at `offset` again."""
+def append_records(path: Path, records: Records) -> None:
+    """Add records to the end of a cache's file. They count once a `FeatureCache` of the new size is committed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab") as file:
-        file.truncate(offset)
-        try:
-            for batch in batches:
-                file.write(batch.tobytes())
-            file.flush()
-            os.fsync(file.fileno())
-        except BaseException:
-            file.truncate(offset)
-            raise
+        file.write(records.view(np.uint8).data)

@@ -1,0 +1,217 @@
+"""The driver of every method that fits a `LinearProbe` from cached features."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_info
+from torch import nn
+
+from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.engine.callback import UnlearningCallback
+from lightning_unlearn.engine.feature_pass import check_rows, encode_rows
+from lightning_unlearn.engine.head_store import HeadState, HeadStore
+from lightning_unlearn.engine.head_task import Release, Task
+from lightning_unlearn.engine.run import Outcome, Run
+from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.modules.linear_probe import LinearProbe
+from lightning_unlearn.records.idsets import contains
+from lightning_unlearn.store import checkpoints
+from lightning_unlearn.store.backbones import BACKBONE_FILE
+from lightning_unlearn.store.features import Positions, append_records
+from lightning_unlearn.store.tensors import combine, digest_each, named_state, named_tensors, plain_name
+
+_PUBLIC = "The backbone never saw the forgotten rows."
+_ALONE = "Each row's features and target were computed from that row alone, with no statistics of other rows."
+
+
+class HeadMethod(UnlearningCallback):
+    """Caches the features, keeps the files and erases forgotten rows. A subclass computes the head, on rank 0.
+
+    Attributes:
+        regresses: It takes floating-point targets as well as labels.
+        epsilon: With `delta`, the most that a release may claim.
+        noise_seed: Makes `Task.noise` repeatable, for tests.
+    """
+
+    prepared = True
+    own_loop = True
+    atomic_fit = True
+    reads_retained = False
+
+    regresses = False
+    epsilon = 0.0
+    delta = 0.0
+    noise_seed: int | None = None
+
+    def check_head(self, outputs: int, rows: int) -> None:
+        """Refuse to fit a head of this size, before the pass over the data."""
+
+    def check_request(self, notes: Mapping[str, Any], outputs: int, retained: int) -> None:
+        """Refuse a request that keeps `retained` rows of the head whose release left `notes`."""
+
+    @abstractmethod
+    def fit_head(self, task: Task) -> Release:
+        """The head after a fit, which may be a later one."""
+
+    @abstractmethod
+    def unlearn_head(self, task: Task) -> Release:
+        """The head after a request. The weights in the model are not to be read: they may be older."""
+
+    def untouched(self, model: LightningModule) -> Collection[str]:
+        return model.public_names() if isinstance(model, LinearProbe) else ()
+
+    def check_fit(self, run: Run) -> None:
+        probe, rows = self._probe(run), check_rows(run)
+        for name, module in probe.backbone.named_modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
+                raise UnlearningError(
+                    f"The backbone's {name!r} is a BatchNorm without running statistics, so each row's features would "
+                    "carry those of its batch. Use one that tracks them."
+                )
+        store = self._store(run, required=False)
+
+        def count() -> int:
+            unseen = store.unseen(rows.ids)
+            return store.state.rows + int(contains(unseen, rows.ids).sum() - store.index().counts(unseen).sum())
+
+        self.check_head(probe.num_classes, run.ranks.on_zero(count))
+
+    def train(self, run: Run) -> None:
+        probe, rows, ranks = self._probe(run), check_rows(run), run.ranks
+        old = store = self._store(run, required=False)
+        key = run.noise_key(self.noise_seed, "fit", old.state.generation)
+        ranks.on_zero(old.tidy)
+        unseen = ranks.on_zero(lambda: old.unseen(rows.ids))
+        new = rows.select(contains(unseen, rows.ids))
+        if len(new) < len(rows):
+            rank_zero_info(f"{len(rows) - len(new):,} rows have ids that are cached already, and are not read again.")
+        try:
+            if len(new):
+                regression = self._cache(run, probe, new, old)
+                store = ranks.on_zero(lambda: old.with_rows(new.ids, unseen, run.history.forgotten, regression))
+
+            def fit() -> tuple[Release, HeadState]:
+                removed = old.index().find(unseen)
+                release = self.fit_head(store.task(removed, len(new), run.device, key))
+                if not old.state.generation:
+                    public = {plain_name(k): v for k, v in probe.state_dict().items() if not k.startswith("head.")}
+                    checkpoints.save(old.folder / BACKBONE_FILE, {"tensors": checkpoints.plain(public, [])})
+                return self._keep(store, release, removed)
+
+            release, state = ranks.on_zero(fit)
+        except BaseException:
+            if ranks.rank == 0:
+                with suppress(OSError, UnlearningError):  # the next call tidies too
+                    old.tidy()
+            raise
+        run.save_state(state.as_json())
+        probe.head.assign(release.weight, release.form, release.spread, release.log_prior)
+        ranks.on_zero(HeadStore(old.folder, state).tidy)
+
+    def check(self, run: Run) -> Positions:
+        store = self._store(run, required=True)
+
+        def find() -> Positions:
+            store.cache.records()
+            return store.index().find(run.removed)
+
+        removed = run.ranks.on_zero(find)
+        if len(removed) >= store.state.rows:
+            raise UnlearningError("This request leaves no row to fit the head on. Delete the model and its folder.")
+        self.check_request(store.state.notes, store.state.probe["num_classes"], store.state.rows - len(removed))
+        return removed
+
+    def forget(self, run: Run, plan: Positions) -> Outcome:
+        probe, store = self._probe(run), self._store(run, required=True)
+        key = run.noise_key(self.noise_seed)
+
+        def unlearn() -> tuple[Release, HeadState]:
+            if store.cache.holds(store.state.erase):  # a fit was killed between its commit and its erasures
+                store.tidy()
+            task = store.task(plan, 0, run.device, key)
+            release = self.unlearn_head(task)
+            return self._keep(store, replace(release, cost={"passes": task.rows.passes} | release.cost), plan)
+
+        release, state = run.ranks.on_zero(unlearn)
+        probe.head.assign(release.weight, release.form, release.spread, release.log_prior)
+        run.assumptions += [_PUBLIC, _ALONE] if probe.public_names() else [_ALONE]
+        if probe.feature_norm is not None:
+            run.assumptions.append("`feature_norm` was not measured on the forgotten rows.")
+        if state.seeded and self.noise_seed is None:
+            run.assumptions.append("Earlier noise came from a fixed `noise_seed`, which nobody can know or guess.")
+        return Outcome(
+            release.parameters,
+            release.reference,
+            self.epsilon,
+            self.delta,
+            state=state.as_json(),
+            obsolete=[store.folder / file for file in store.state.files.values() if file not in state.files.values()],
+            leftovers=[store.folder / state.files[name] for name in release.leftovers],
+            absent=probe.public_names(),
+            cost=release.cost,
+        )
+
+    def tidy(self, run: Run) -> None:
+        if state := HeadState.of(run.history.facts.state):
+            run.ranks.on_zero(HeadStore(run.lineage.state, state).tidy)
+
+    def _probe(self, run: Run) -> LinearProbe:
+        if not isinstance(run.model, LinearProbe):
+            raise UnlearningError(
+                f"{self.name} fits the head of a LinearProbe, but the model is a {type(run.model).__name__}. Wrap a "
+                "frozen backbone as `LinearProbe(backbone, num_features, num_classes)`."
+            )
+        return run.model
+
+    def _store(self, run: Run, *, required: bool) -> HeadStore:
+        """The lineage's files, if they were made by the probe in hand."""
+        probe, state = self._probe(run), HeadState.of(run.history.facts.state)
+        backbone = combine({name: run.before.each[name] for name in probe.public_names()})
+        if state is None and required:
+            raise UnlearningError(f"No `fit` with {self.name} has finished in {run.lineage.folder}. Run one first.")
+        state = state or HeadState(probe.settings, probe.width, backbone)
+        if changed := [f"{name}={value}" for name, value in state.probe.items() if probe.settings[name] != value]:
+            raise UnlearningError(f"The features were cached by a LinearProbe with {', '.join(changed)}. Use the same.")
+        if state.backbone != backbone:
+            raise UnlearningError(
+                "The backbone has changed since `fit`, or was cast to another precision, so the cached features are "
+                "not its own. Load a checkpoint of this lineage, or fit the new backbone with a new `dirpath`."
+            )
+        return HeadStore(run.lineage.state, state)
+
+    def _cache(self, run: Run, probe: LinearProbe, rows: Rows, store: HeadStore) -> bool:
+        """Append the rows' records to the cache, uncommitted, and say whether their targets are real values."""
+        cache, regression = store.cache, store.state.regression if store.state.records else None
+        for records in encode_rows(run, probe, rows):
+            real = bool(records.dtype["target"].shape)
+            if real and not self.regresses:
+                raise UnlearningError(
+                    f"{self.name} needs integer labels, but got floating-point targets. Use `.long()`."
+                )
+            if regression not in (None, real):
+                raise UnlearningError("Some rows have integer labels and others real targets. Use one kind.")
+            regression = real
+            run.ranks.on_zero(lambda: append_records(cache.path, records))  # noqa: B023 - called at once
+
+        def finish() -> None:
+            state, tensors = named_state(probe), named_tensors(probe)
+            now = digest_each({name: state[name] for name in probe.public_names() if name in tensors})
+            if moved := [name for name, text in now.items() if run.before.each.get(name) != text]:
+                raise UnlearningError(
+                    f"The backbone changed its {first_few(moved)} while it read the rows, so it would keep a trace of "
+                    "them. Freeze whatever it updates in eval mode, and initialise lazy modules before `fit`."
+                )
+            if run.ranks.rank == 0:
+                cache.sync()
+
+        run.ranks.together(finish)
+        return bool(regression)
+
+    def _keep(self, store: HeadStore, release: Release, removed: Positions) -> tuple[Release, HeadState]:
+        """Write a release's files, and strip it to what the other ranks need."""
+        state = replace(store.write(release, removed), seeded=store.state.seeded or self.noise_seed is not None)
+        return replace(release, weight=release.weight.cpu(), keep={}), state
