@@ -1,1 +1,43 @@
-"""Certified machine unlearning for PyTorch Lightning."""
+"""Certified machine unlearning for PyTorch Lightning.
+
+Names are imported on first use, so that the accountant and the certificate need no torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_unlearn.data.request_files import read_ids as read_ids
+    from lightning_unlearn.engine.callback import UnlearningCallback as UnlearningCallback
+    from lightning_unlearn.engine.trainer import Trainer as Trainer
+    from lightning_unlearn.errors import UnlearningError as UnlearningError
+    from lightning_unlearn.methods.noisy_finetune import NoisyFinetune as NoisyFinetune
+    from lightning_unlearn.methods.retrain import Retrain as Retrain
+    from lightning_unlearn.methods.sisa import SISA as SISA
+    from lightning_unlearn.modules.sharded import ShardedModule as ShardedModule
+    from lightning_unlearn.modules.unlearnable import UnlearnableModule as UnlearnableModule
+    from lightning_unlearn.records.certificate import Certificate as Certificate
+
+_HOMES = {
+    "Certificate": "records.certificate",
+    "NoisyFinetune": "methods.noisy_finetune",
+    "Retrain": "methods.retrain",
+    "SISA": "methods.sisa",
+    "ShardedModule": "modules.sharded",
+    "Trainer": "engine.trainer",
+    "UnlearnableModule": "modules.unlearnable",
+    "UnlearningCallback": "engine.callback",
+    "UnlearningError": "errors",
+    "read_ids": "data.request_files",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

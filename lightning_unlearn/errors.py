@@ -1,7 +1,8 @@
 """The library's exception, and the checks of arguments that every layer shares."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Integral, Real
 
 
@@ -33,3 +34,17 @@ def first_few(names: Sequence[object], total: int | None = None) -> str:
     shown = names[:5]
     rest = (len(names) if total is None else total) - len(shown)
     return ", ".join(map(repr, shown)) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turn any failure of a request into an `UnlearningError`, with the original as its cause."""
+    try:
+        yield
+    except UnlearningError:
+        raise
+    except Exception as error:
+        raise UnlearningError(
+            f"The request failed with {type(error).__name__}: {error}\nThe model is as it was. Mend the cause and call "
+            "`unlearn` again, which also finishes a request that was recorded."
+        ) from error

@@ -19,7 +19,10 @@ class Method(Callback, ABC):
     Attributes:
         prepared: It must be there during `fit`, owns `lineage.state`, and refuses any other method's lineage.
         own_loop: `train` replaces Lightning's training loop, and the model is not wrapped for DDP.
+        atomic_fit: With `own_loop`: a fit's rows are recorded only by `run.save_state`, in the same transaction.
+        syncs_gradients: Lightning's loop runs, but the model is not wrapped for DDP.
         reads_retained: A request needs the retained rows.
+        reads_weights: A request starts from the weights in hand, so the ledger must know them. Never with `own_loop`.
         accepts_new_rows: A later `fit` may bring rows that no earlier one saw.
         checkpoint_path: The latest clean checkpoint, once `unlearn` has returned.
         cost: What the latest request cost, beside `training_seconds`.
@@ -27,7 +30,10 @@ class Method(Callback, ABC):
 
     prepared = False
     own_loop = False
+    atomic_fit = False
+    syncs_gradients = False
     reads_retained = True
+    reads_weights = True
     accepts_new_rows = True
 
     def __init__(self, dirpath: str | os.PathLike[str] | None, ids: IdSource, purge_checkpoints: bool) -> None:
@@ -49,6 +55,9 @@ class Method(Callback, ABC):
     def name(self) -> str:
         """The method's name in certificates and the ledger."""
         return type(self).__name__
+
+    def bind(self, model: LightningModule) -> None:
+        """See the model of a fit or a request first, to refuse it or to set the attributes above."""
 
     def check_fit(self, run: Run) -> None:
         """Refuse a fit that this method could not answer for, before anything is stored. `run.rows` is known."""

@@ -35,6 +35,7 @@ class Run:
         validation: Builds the validation data without the forgotten rows, or gives `None`.
         assumptions: Sentences for the certificate. Add to it.
         step: The loggers' next step.
+        record_fit: The engine's, for a method with `atomic_fit`.
     """
 
     trainer: Trainer
@@ -50,6 +51,7 @@ class Run:
     validation: Callable[[], Any] = lambda: None
     assumptions: list[str] = field(default_factory=list)
     step: int = 0
+    record_fit: Callable[[], None] | None = None
 
     @property
     def device(self) -> torch.device:
@@ -67,8 +69,11 @@ class Run:
 
     def save_state(self, state: dict[str, Any]) -> None:
         """Store the method's JSON state during a fit, in one transaction. A request returns it in its `Outcome`."""
-        self.ranks.on_zero(lambda: self.lineage.ledger.update(state=state))
         self.history.facts.state = state
+        if self.record_fit is None:
+            self.ranks.on_zero(lambda: self.lineage.ledger.update(state=state))
+        else:
+            self.record_fit()
 
     def noise_key(self, seed: int | None, *context: int | str) -> bytes:
         """One secret key for all ranks, which is never stored. With a seed, it differs by request and `context`."""

@@ -19,6 +19,10 @@ class Scheme:
     length: int  # of the root data set
     classes: dict[str, int]  # an ImageFolder's labels
 
+    def after(self, earlier: "Scheme | None") -> "Scheme":
+        """This scheme, with the classes that only an earlier fit had."""
+        return Scheme(self.positions, self.length, (earlier.classes if earlier else {}) | self.classes)
+
 
 @dataclass
 class Facts:

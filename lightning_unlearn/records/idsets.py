@@ -35,6 +35,19 @@ def union(parts: Iterable[Ids]) -> Ids:
     return tally(np.concatenate([NO_IDS, *parts]))[0]
 
 
+def merge(tallies: Iterable[tuple[Ids, Counts]]) -> tuple[Ids, Counts]:
+    """One tally from several. An id keeps its largest count, since the same rows may be in more than one."""
+    parts = [part for part in tallies if len(part[0])]
+    if len(parts) == 1:
+        return parts[0]
+    merged = union(ids for ids, _ in parts)
+    most = np.zeros(len(merged), np.int64)
+    for ids, counts in parts:
+        places = np.searchsorted(merged, ids)
+        most[places] = np.maximum(most[places], counts)
+    return merged, most
+
+
 def without(ids: Ids, members: Ids) -> Ids:
     """Those of `ids` that are not among the sorted `members`."""
     return ids[~contains(members, ids)]

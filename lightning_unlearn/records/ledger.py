@@ -152,7 +152,8 @@ class Ledger:
         status = "pending" if ignored < len(ids) else "unmatched"
         with self._transaction() as db:
             number = db.execute(
-                "INSERT INTO requests VALUES (NULL, ?, ?, ?, ?, ?, NULL)", (request_id, now(), len(ids), ignored, status)
+                "INSERT INTO requests VALUES (NULL, ?, ?, ?, ?, ?, NULL)",
+                (request_id, now(), len(ids), ignored, status),
             ).lastrowid
             db.executemany(
                 "INSERT INTO requested VALUES (?, ?, ?)",
@@ -238,7 +239,9 @@ def _write_trained(db: sqlite3.Connection, ids: Ids, counts: Counts) -> None:
 
 
 def _requested(db: sqlite3.Connection, condition: str, *values: object) -> Ids:
-    rows = db.execute(f"SELECT width, requested.ids FROM requested JOIN requests ON request = number WHERE {condition}", values)
+    rows = db.execute(
+        f"SELECT width, requested.ids FROM requested JOIN requests ON request = number WHERE {condition}", values
+    )
     by_width: dict[int, list[bytes]] = {}
     for width, ids in rows:
         by_width.setdefault(width, []).append(ids)

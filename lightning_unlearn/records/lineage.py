@@ -50,7 +50,7 @@ class Lineage:
         """Whether `path` is one of the library's files. The user's may lie in the same folder."""
         path, folder = path.resolve(), self.folder.resolve()
         return (path.parent == folder and path.match("clean-[0-9]*.ckpt")) or any(
-            folder / own.name in path.parents for own in (self.state, self.scratch)
+            path.is_relative_to(folder / own.name) for own in (self.state, self.scratch)
         )
 
     @contextmanager

@@ -1,0 +1,174 @@
+"""Inner Trainers. A second `fit` on the user's own would take no steps, and raises under spawn."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, GradientAccumulationScheduler, ProgressBar
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import ParallelStrategy
+
+from lightning_unlearn._lightning.callbacks import reset_copy
+from lightning_unlearn._lightning.fit_loop import without_ddp_wrapper
+from lightning_unlearn._lightning.shadows import ignore, shadowed, without_hooks
+
+_TRAINING_FLAGS = (
+    *("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "overfit_batches"),
+    *("limit_train_batches", "limit_val_batches", "check_val_every_n_epoch", "log_every_n_steps"),
+    *("reload_dataloaders_every_n_epochs", "max_epochs", "min_epochs", "max_steps", "min_steps"),
+)
+# During bare steps, these could change the update, cut the run short, or keep something of an iterate.
+_BARRED_HOOKS = (
+    *("optimizer_step", "optimizer_zero_grad", "lr_scheduler_step", "configure_gradient_clipping"),
+    *("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad"),
+    *("on_train_batch_end", "on_train_epoch_end", "on_train_end", "on_fit_end"),
+)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hold back the banners and tips that the user's own Trainer has given already."""
+
+    def important(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO
+
+    names = ("pytorch.utilities.rank_zero", "fabric.utilities.rank_zero", "pytorch.accelerators.cuda")
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=PossibleUserWarning))
+        for name in (*names, "fabric.utilities.seed"):
+            logger = logging.getLogger(f"lightning.{name}")
+            logger.addFilter(important)
+            stack.callback(logger.removeFilter, important)
+        yield
+
+
+def training_flags(outer: Trainer) -> dict[str, Any]:
+    """The arguments that make another Trainer train as the user's does."""
+    flags = {name: getattr(outer, name) for name in _TRAINING_FLAGS}
+    if any(isinstance(callback, GradientAccumulationScheduler) for callback in outer.callbacks):
+        flags["accumulate_grad_batches"] = 1  # it wrote its last value there, and refuses to start from another
+    seconds = outer._val_check_time_interval
+    return flags | {
+        "val_check_interval": outer.val_check_interval if seconds is None else timedelta(seconds=seconds),
+        "use_distributed_sampler": outer._accelerator_connector.use_distributed_sampler,
+        "inference_mode": outer.validate_loop.inference_mode,
+        "detect_anomaly": outer._detect_anomaly,
+    }
+
+
+def unused_precision(outer: Trainer) -> Any:
+    """A copy of the precision plugin, without the loss scale that it learnt from the old data."""
+    plugin = copy.deepcopy(outer.precision_plugin)
+    if (scaler := getattr(plugin, "scaler", None)) is not None:
+        scaler._scale = scaler._growth_tracker = None
+    return plugin
+
+
+def inner_trainer(outer: Trainer, root: Path, callbacks: list[Callback], first_step: int = 0, **flags: Any) -> Trainer:
+    """A Trainer on the ranks and devices of `outer`, whose loggers start at `first_step`.
+
+    With a `root` of its own, it cannot find a SLURM checkpoint of the old model and resume from that.
+    """
+    strategy = copy.copy(outer.strategy)
+    strategy.optimizers, strategy.lr_scheduler_configs = [], []
+    strategy._accelerator = None
+    strategy._precision_plugin, strategy._checkpoint_io = unused_precision(outer), TorchCheckpointIO()
+    if isinstance(strategy, ParallelStrategy):
+        strategy.parallel_devices = None
+    with quiet():
+        inner = Trainer(
+            strategy=strategy,
+            accelerator=outer.accelerator,
+            devices=outer.num_devices if outer.strategy.root_device.type == "cpu" else outer.device_ids,
+            num_nodes=outer.num_nodes,
+            plugins=getattr(outer.strategy, "_layer_sync", None),
+            callbacks=callbacks,
+            default_root_dir=root,
+            enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
+            enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
+            enable_model_summary=False,
+            enable_autolog_hparams=False,
+            num_sanity_val_steps=0,
+            **flags,
+        )
+    strategy._launcher = None  # the ranks are running
+    inner.fit_loop.epoch_loop._batches_that_stepped = first_step
+    return inner
+
+
+def fit_inner(inner: Trainer, outer: Trainer, model: LightningModule, train: Any, val: Any = None) -> None:
+    """Fit the user's model on these loaders alone. Its set-up has run already, and the DataModule lends its hooks."""
+    datamodule = outer.datamodule
+    with ExitStack() as stack:
+        stack.enter_context(quiet())
+        stack.enter_context(without_hooks(model, "configure_model", "configure_callbacks"))
+        for holder in (model, datamodule) if datamodule else (model,):
+            stack.enter_context(without_hooks(holder, "prepare_data", "setup", "teardown", "val_dataloader"))
+            loaders = {"train_dataloader": lambda: train} | ({} if val is None else {"val_dataloader": lambda: val})
+            stack.enter_context(shadowed(holder, **loaders))
+            stack.callback(setattr, holder, "trainer", outer)
+        inner.fit(model, datamodule=datamodule)
+
+
+class _Stepper(torch.optim.Optimizer):
+    def __init__(self, parameters: Sequence[torch.Tensor], lr: float, action: Callable[[], None]) -> None:
+        super().__init__(parameters, {"lr": lr})
+        self._action = action
+
+    def step(self, closure: Any = None) -> Any:
+        loss = closure()
+        self._action()
+        return loss
+
+
+def run_bare_steps(
+    outer: Trainer,
+    model: LightningModule,
+    root: Path,
+    batches: Iterable[Any],
+    *,
+    lr: float,
+    accumulate: int = 1,
+    on_start: Callable[[], None] = ignore,
+    on_step: Callable[[], None] | None = None,
+) -> None:
+    """Run `training_step` once over sized `batches`, with no optimizer, callback, limit or metric of the user's.
+
+    `on_start` finds the model on its device. `on_step` finds this rank's gradients; without it there is no backward.
+    """
+    bar = outer.progress_bar_callback
+    inner = inner_trainer(
+        outer,
+        root,
+        [reset_copy(bar)] if bar else [],
+        max_epochs=1,
+        limit_val_batches=0,
+        accumulate_grad_batches=accumulate,
+        logger=DummyLogger() if outer.loggers else False,
+    )
+    vars(inner.precision_plugin)["scaler"] = None  # it would skip the steps whose gradients overflow
+
+    def configure_optimizers() -> Any:
+        on_start()
+        optimizer = _Stepper(list(model.parameters()), lr, on_step or ignore)
+        return [optimizer], [torch.optim.lr_scheduler.ConstantLR(optimizer, factor=1.0)]  # for `self.lr_schedulers()`
+
+    start_batch = model.on_train_batch_start
+    with (
+        without_ddp_wrapper(inner),
+        without_hooks(model, *_BARRED_HOOKS),
+        shadowed(model, configure_optimizers=configure_optimizers, log=ignore, log_dict=ignore),
+        shadowed(model, on_train_batch_start=lambda *args: ignore(start_batch(*args))),  # -1 would end the epoch
+        shadowed(model, **({} if on_step else {"backward": ignore})),
+        shadowed(inner.fit_loop.epoch_loop, min_steps=2**63),  # so that `should_stop` is not heeded
+    ):
+        fit_inner(inner, outer, model, batches)

@@ -1,0 +1,81 @@
+"""The base of every method: it joins a method's hooks to Lightning's."""
+
+import os
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_unlearn._lightning.checkpoint_io import watch_checkpoints
+from lightning_unlearn.data.ids import IdSource
+from lightning_unlearn.engine.checks import check_strategy, method_of, refuse_old_namespace
+from lightning_unlearn.engine.fitting import Fitting
+from lightning_unlearn.engine.memory import Memory
+from lightning_unlearn.engine.method import Method
+from lightning_unlearn.engine.stamping import Stamper
+from lightning_unlearn.engine.trainer import Trainer
+from lightning_unlearn.store.checkpoints import Stamp, set_stamp
+
+
+class UnlearningCallback(Method):
+    """A method as a callback. Constructing one gives `lightning.Trainer` its `unlearn`.
+
+    Args:
+        dirpath: The lineage's folder. By default a new numbered one under `<default_root_dir>/checkpoints/unlearning`.
+        ids: One id for each row of the root data set: a sequence, the name of a data set attribute, or a function of
+            the data set. By default a row's id is its position, or its path below the root of an `ImageFolder`.
+        purge_checkpoints: After a request, delete the user's checkpoints that are stamped with this lineage.
+    """
+
+    def __init__(
+        self, *, dirpath: str | os.PathLike[str] | None = None, ids: IdSource = None, purge_checkpoints: bool = False
+    ) -> None:
+        super().__init__(dirpath, ids, purge_checkpoints)
+        self._fitting: Fitting | None = None
+        # `setup` would be too late: it has not run in a new process, nor in the caller of a spawned fit.
+        pl.Trainer.unlearn = Trainer.unlearn  # type: ignore[attr-defined]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fitting": None}
+
+    @property
+    def state_key(self) -> str:
+        return self.name
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        refuse_old_namespace(trainer, pl_module)
+        Memory.of(trainer)
+        watch_checkpoints(trainer, Stamper(trainer))
+        if stage == "fit":
+            method_of(trainer)
+            check_strategy(trainer)
+            self.bind(pl_module)
+            self._fitting = Fitting(self, trainer, pl_module)
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._fitting:
+            self._fitting.note_start()
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._fitting:
+            self._fitting.begin()
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        fitting, self._fitting = self._fitting, None
+        if fitting:
+            with fitting.stack:
+                fitting.end()
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        fitting, self._fitting = self._fitting, None
+        if fitting:
+            fitting.stack.close()
+
+    def on_load_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        held, loaded = Stamp.of(pl_module), Stamp.of(checkpoint)
+        older = held and loaded and held.lineage == loaded.lineage and loaded.requests < held.requests
+        if older and not self._fitting:
+            rank_zero_warn("This checkpoint is from before a request. The model now carries the forgotten rows again.")
+        set_stamp(pl_module, loaded)

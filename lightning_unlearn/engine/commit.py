@@ -1,0 +1,171 @@
+"""From a clean model to its checkpoint, its certificate and the ledger's commit."""
+
+import math
+import platform
+from collections.abc import Collection
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_unlearn._lightning.host import model_hyperparameters
+from lightning_unlearn.accounting.bounds import find_bound
+from lightning_unlearn.engine.method import Method
+from lightning_unlearn.engine.run import Outcome, Run
+from lightning_unlearn.engine.stamping import old_checkpoints, relative_to
+from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.records.certificate import Certificate
+from lightning_unlearn.records.idsets import NO_IDS, contains
+from lightning_unlearn.records.ledger import now
+from lightning_unlearn.store import checkpoints
+from lightning_unlearn.store.checkpoints import STAMP, Stamp
+from lightning_unlearn.store.tensors import Digests, named_tensors, plain_name, write_state
+
+
+def commit(method: Method, run: Run, outcome: Outcome, cost: dict[str, Any]) -> Certificate:
+    """Certify the model in hand. The ledger's one transaction puts everything in use, or nothing."""
+    history, lineage = run.history, run.lineage
+    digests = Digests.of(run.model, known={name: run.before.each[name] for name in method.untouched(run.model)})
+    run.ranks.agree(digests.model, "The ranks ended with different weights, so no certificate is issued.")
+    checkpoint = _clean_checkpoint(run, digests, outcome.absent)
+    assumptions = [sentence for sentences in run.ranks.gather(run.assumptions) for sentence in sentences]
+
+    def write() -> tuple[Certificate, dict[str, Any]]:
+        old = old_checkpoints(run)
+        purged = [name for name, stamped in old.items() if stamped and method.purge_checkpoints]
+        leftovers = [
+            *(name for name in old if name not in purged),
+            *(relative_to(lineage, p) for p in outcome.leftovers),
+        ]
+        certificate = _certificate(method, run, outcome, digests.model, assumptions, leftovers)
+        obsolete = outcome.obsolete if method.prepared else [*outcome.obsolete, lineage.state]
+        state = history.facts.state if method.prepared else {}
+        changes = {
+            "method": method.name,
+            "state": state if outcome.state is None else outcome.state,
+            "checkpoint": lineage.checkpoint(run.number).name,
+            "checkpoint_weights": digests.weights,
+            "callback": method.token,
+            "logged_steps": run.step + 1,
+            "obsolete": [*purged, *(relative_to(lineage, path) for path in obsolete)],
+            "swept": False,
+        }
+        checkpoints.save(lineage.checkpoint(run.number), checkpoint)
+        lineage.ledger.commit(run.number, certificate, cost, **changes)
+        return certificate, changes
+
+    certificate, changes = run.ranks.on_zero(write)
+    vars(history.facts).update(changes)
+    history.requests, history.certificate = run.number, certificate
+    history.forgotten, history.pending = run.forgotten, NO_IDS
+    finish(method, run)
+    return certificate
+
+
+def finish(method: Method, run: Run) -> None:
+    """Delete what the latest commit made obsolete. After a kill, the next fit or request comes here first."""
+    lineage, facts = run.lineage, run.history.facts
+
+    def ours(path: Path) -> bool:  # the folder may have moved since, so that a relative path means another file
+        return lineage.owns(path) or checkpoints.lineage_of(path) == facts.lineage
+
+    def sweep() -> None:
+        facts.obsolete = [name for name in facts.obsolete if ours(lineage.folder / name)]
+        lineage.sweep(run.history)
+
+    run.ranks.on_zero(sweep)
+    if facts.method == method.name:
+        method.tidy(run)
+    elif lineage.state.exists():
+        return  # another method's erasing stays due, until it is done or its state is deleted
+    facts.obsolete, facts.swept = [], True
+    run.ranks.on_zero(lambda: lineage.ledger.update(obsolete=[], swept=True))
+
+
+def load_clean(run: Run) -> None:
+    """Put the latest clean checkpoint into the model, on every rank."""
+    model = run.model
+    checkpoint = run.ranks.on_zero(lambda: checkpoints.load(run.lineage.checkpoint(run.history.requests)))
+    checkpoint[STAMP]["folder"] = str(run.lineage.folder)
+    model.on_load_checkpoint(checkpoint)
+    state = {plain_name(name): value for name, value in checkpoint["state_dict"].items()}
+    own = {name: state[plain_name(name)] for name in model.state_dict() if plain_name(name) in state}
+    model.load_state_dict(own, strict=False)  # the certificate's digest is the stricter check
+    write_state(model, checkpoint[STAMP]["buffers"])
+
+
+def _clean_checkpoint(run: Run, digests: Digests, absent: Collection[str]) -> dict[str, Any]:
+    """A checkpoint that Lightning loads and resumes from, with nothing in it but the model."""
+    model: LightningModule = run.model
+    state = model.state_dict()
+    checkpoint = {"epoch": 0, "global_step": 0, "pytorch-lightning_version": lightning.__version__}
+    checkpoint |= {"state_dict": state.copy(), "callbacks": {}, "optimizer_states": [], "lr_schedulers": []}
+    checkpoint |= model_hyperparameters(model)
+    model.on_save_checkpoint(checkpoint)
+    # The hook may leave entries out, such as a frozen base. It may not change what the certificate is about.
+    kept, skipped = checkpoint["state_dict"].keys(), set(absent)
+    renamed = not kept <= state.keys()
+    for name in [name for name in state if plain_name(name) in skipped or not (renamed or name in kept)]:
+        del state[name]
+    dropped: list[str] = []
+    checkpoint = checkpoints.plain(checkpoint | {"state_dict": state}, dropped)
+    if dropped:
+        rank_zero_warn(
+            f"The clean checkpoint leaves out {first_few(dropped)}, which would need unpickling. Pass such "
+            "hyperparameters to `load_from_checkpoint` yourself."
+        )
+    Stamp(run.history.facts.lineage, run.number, str(run.lineage.folder)).mark(checkpoint, digests)
+    unsaved = digests.each.keys() - digests.saved - skipped
+    checkpoint[STAMP]["buffers"] = {n: t.detach().cpu() for n, t in named_tensors(model).items() if n in unsaved}
+    return checkpoint
+
+
+def _certificate(
+    method: Method, run: Run, outcome: Outcome, model_digest: str, assumptions: list[str], leftovers: list[str]
+) -> Certificate:
+    history = run.history
+    bound = find_bound(outcome.parameters["bound"])
+    epsilon = bound.epsilon(outcome.parameters, outcome.delta)
+    if epsilon is not None and outcome.epsilon is not None:
+        if not epsilon <= outcome.epsilon:
+            raise UnlearningError(
+                f"The run supports ε = {epsilon}, not {outcome.epsilon}, so no certificate is issued."
+            )
+        epsilon = outcome.epsilon if math.isclose(epsilon, outcome.epsilon, rel_tol=1e-7) else epsilon
+    forgotten = history.count_rows(run.forgotten)
+    retained: int | None = int(history.counts.sum()) - forgotten
+    if not history.facts.tracked:  # each id that was never recorded stands for one row
+        forgotten += int((~contains(history.trained, run.forgotten)).sum())
+        retained = None if run.rows is None else len(run.rows)
+    certificate = Certificate(
+        method=method.name,
+        created=now(),
+        versions=_versions(),
+        request_id=history.pending_request_id,
+        kind=bound.KIND,
+        epsilon=epsilon,
+        delta=outcome.delta,
+        reference=outcome.reference,
+        parameters=outcome.parameters,
+        assumptions=tuple(dict.fromkeys([*history.facts.assumptions, *assumptions])),
+        num_forgotten=forgotten,
+        num_retained=retained,
+        request_digest=history.digest_request(history.pending),
+        model_digest=model_digest,
+        previous=history.certificate.digest if history.certificate else None,
+        leftovers=tuple(sorted(set(leftovers))),
+    )
+    certificate = Certificate.from_json(certificate.to_json())  # as an auditor will read it
+    certificate.verify()
+    return certificate
+
+
+@cache
+def _versions() -> dict[str, str]:
+    libraries = {"lightning_unlearn": version("lightning-unlearn"), "lightning": lightning.__version__}
+    return libraries | {"torch": str(torch.__version__), "python": platform.python_version()}

@@ -1,0 +1,194 @@
+"""What the callback does during `fit`: it records the rows, leaves out the forgotten ones, and stamps the model."""
+
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_unlearn._lightning import fit_loop, host
+from lightning_unlearn.data.ids import check_scheme
+from lightning_unlearn.data.rows import why_opaque
+from lightning_unlearn.engine import locate
+from lightning_unlearn.engine.checks import ranks_of
+from lightning_unlearn.engine.commit import finish
+from lightning_unlearn.engine.memory import Memory
+from lightning_unlearn.engine.method import Method
+from lightning_unlearn.engine.run import Run
+from lightning_unlearn.engine.training_data import fingerprint, rows_of, validation_without
+from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.records.history import Facts, History
+from lightning_unlearn.records.idsets import Counts, Ids, merge, name_some, tally, without
+from lightning_unlearn.records.lineage import Lineage
+from lightning_unlearn.store.checkpoints import Stamp, set_stamp
+from lightning_unlearn.store.tensors import Digests, named_modules
+
+
+class Fitting:
+    """One `fit`, from the callback's `setup` to its `teardown`."""
+
+    def __init__(self, method: Method, trainer: Trainer, model: LightningModule) -> None:
+        self.method, self.trainer, self.model = method, trainer, model
+        self.ranks = ranks_of(trainer)
+        self.sources = Memory.of(trainer).sources = host.Sources.of(trainer)
+        self.sources.model = model
+        self.started: float | None = None
+        self.served: tuple[Ids, Counts] | None = None
+        self.stack = ExitStack()
+        self.stack.enter_context(fit_loop.before_strategy_setup(trainer, self._open))
+        if method.own_loop:
+            self.stack.enter_context(fit_loop.own_loop(trainer, lambda: method.train(self.run)))
+        elif method.syncs_gradients:
+            self.stack.enter_context(fit_loop.without_ddp_wrapper(trainer))
+
+    def _open(self) -> None:
+        trainer, model = self.trainer, self.model
+        digests = Digests.of(model)
+        folder, history, self.is_new = self.ranks.on_zero(lambda: self._read(digests))
+        self.run = Run(trainer, model, self.ranks, Lineage(folder), history, digests, forgotten=history.forgotten)
+        self.method.dirpath = folder
+        if not history.facts.swept:
+            finish(self.method, self.run)
+        self.stack.enter_context(fit_loop.filtered_loaders(trainer, self._train_loader, self._val_loaders))
+        if self.method.own_loop:
+            self._train_loader(self.sources.train_loader())
+
+    def _read(self, digests: Digests) -> tuple[Path, History, bool]:
+        method, trainer = self.method, self.trainer
+        resumed = host.resumed_checkpoint(trainer)
+        stamp = Stamp.of(resumed or self.model)
+        path = str(trainer.ckpt_path) if resumed else None
+        lineage = locate.find_lineage(method, trainer, stamp, [digests.weights], path)
+        lineage = lineage or Lineage.numbered(locate.default_root(trainer))
+        self.stack.enter_context(lineage.locked())
+        history, behind = locate.read_lineage(lineage, stamp, [digests.weights])
+        if history is None:
+            return lineage.folder, History(Facts(method.name, {})), True
+        locate.check_owner(method, history)
+        if len(history.pending):
+            raise UnlearningError(
+                f"A request in {lineage.folder} was recorded but not finished. Call `trainer.unlearn([])` to finish it "
+                "before any more training."
+            )
+        if history.requests and behind is None and not resumed:
+            if not method.own_loop:
+                rank_zero_warn(
+                    f"The ledger in {lineage.folder} does not know this model's weights. Forgotten rows are left out "
+                    "of this fit, but if the weights come from an older model, their influence is still there."
+                )
+        elif (behind or 0) < history.requests:
+            raise UnlearningError(
+                "This model is from before a recorded request, so it still carries the forgotten rows. Go on from "
+                f"the clean checkpoint {lineage.checkpoint(history.requests)}, or a later one."
+            )
+        return lineage.folder, history, False
+
+    def _train_loader(self, loader: Any) -> Any:
+        method, run = self.method, self.run
+        self.sources.built = loader
+        changed = self.ranks.together(lambda: self._take_rows(loader))
+        if run.rows is not None:
+            served = tally(run.rows.ids)
+            if len(set(self.ranks.gather(fingerprint(served[0])))) > 1:
+                if method.prepared:
+                    raise UnlearningError("The ranks train on different rows. Seed the split, or build it once.")
+                served = merge(self.ranks.gather(served))
+            self.served = served
+            new = without(served[0], run.history.trained)
+            if len(new) and len(run.history.trained) and not method.accepts_new_rows:
+                raise UnlearningError(
+                    f"{method.name}'s guarantee does not cover rows added after its first fit, but the training data "
+                    f"has new ones: {name_some(new)}. Train a new model, with a new `dirpath`."
+                )
+        method.check_fit(run)
+        if self.started is not None:  # the loaders are being reloaded
+            self._record()
+        batches = method.train_loader(run)
+        return batches if batches is not None else run.loader() if changed else loader
+
+    def _take_rows(self, loader: Any) -> bool:
+        run, facts = self.run, self.run.history.facts
+        if loader is None:
+            raise UnlearningError("`fit` got no training data. Pass `train_dataloaders=` or `datamodule=`.")
+        rows = rows_of(loader, self.method.ids)
+        run.rows, run.opaque, self.served = None, loader, None
+        if rows is None:
+            if len(run.forgotten):
+                problem = f"Forgotten rows cannot be left out of this training data, because {why_opaque(loader)}."
+                if facts.tracked:
+                    raise UnlearningError(f"{problem} Use one DataLoader over a map-style data set.")
+                rank_zero_warn(f"{problem} Make sure that it holds none.")
+            return False
+        check_scheme(rows.scheme, facts.scheme, "the training data")
+        run.rows, run.opaque = rows.without(run.forgotten) if len(run.forgotten) else rows, None
+        if len(rows) and not len(run.rows):
+            raise UnlearningError("Every row of this training data has been forgotten. Nothing is left to train on.")
+        return len(run.rows) < len(rows)
+
+    def _val_loaders(self, loaders: Any) -> Any:
+        rows = self.run.rows
+        known = rows.roots if rows is not None else None
+        return validation_without(self.run, lambda: loaders, self.method.ids, known)()
+
+    def note_start(self) -> None:
+        """The model is now as training will find it: cast, and the same on every rank."""
+        model, facts = self.model, self.run.history.facts
+        facts.eval_modules = [name for name, module in named_modules(model).items() if not module.training]
+        if self.is_new:
+            unchanged = self.ranks.size == 1 and not self.trainer.precision.endswith(("16-true", "64-true"))
+            self.run.before = self.run.before if unchanged else Digests.of(model)
+            facts.start_digests = self.run.before.each
+
+    def begin(self) -> None:
+        """Record the fit. One that stops short of this point leaves the ledger and its certificate as they were."""
+        run = self.run
+        if not self.method.atomic_fit:
+            self._record()
+        else:
+            run.record_fit = self._record
+            if self.is_new:
+                self.ranks.on_zero(lambda: run.lineage.ledger.create(run.history))
+                self.is_new = False
+        set_stamp(self.model, Stamp(run.history.facts.lineage, run.history.requests, str(run.lineage.folder)))
+        self.started = time.perf_counter()
+        self.method.begin_fit(run)
+
+    def _record(self) -> None:
+        history, ledger, rows = self.run.history, self.run.lineage.ledger, self.run.rows
+        facts = history.facts
+        if facts.method != self.method.name:  # the other method's state no longer fits the weights
+            facts.method, facts.state = self.method.name, {}
+        facts.tracked &= rows is not None
+        facts.callback = self.method.token
+        trained = None
+        if rows is not None and self.served is not None:
+            facts.scheme = rows.scheme.after(facts.scheme)
+            merged = merge([(history.trained, history.counts), self.served])
+            if not (np.array_equal(merged[0], history.trained) and np.array_equal(merged[1], history.counts)):
+                trained = history.trained, history.counts = merged
+        names = ("method", "state", "tracked", "callback", "scheme", "eval_modules")
+        changes = {name: getattr(facts, name) for name in names}
+        self.ranks.on_zero(lambda: ledger.create(history) if self.is_new else ledger.record_fit(trained, **changes))
+        self.is_new = False
+
+    def end(self) -> None:
+        """Note the final weights, by which a model without a stamp is known again."""
+        if self.started is None:
+            return
+        run, seconds = self.run, time.perf_counter() - self.started
+        self.method.end_fit(run)
+
+        def record() -> None:
+            facts = run.history.facts
+            digests = Digests.of(self.model)
+            # Untrained weights would make every equally seeded new model look like one of this lineage.
+            weights = {} if digests.each == facts.start_digests else {digests.weights: run.history.requests}
+            steps = max(facts.logged_steps, host.logged_steps(self.trainer), run.step)
+            run.lineage.ledger.update(
+                weights=weights, training_seconds=facts.training_seconds + seconds, logged_steps=steps
+            )
+
+        self.ranks.on_zero(record)

@@ -1,0 +1,84 @@
+"""Stamps on the checkpoints that the user's Trainer writes, and the ledger's list of them."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_unlearn._lightning.checkpoint_io import Watcher
+from lightning_unlearn.engine.run import Run
+from lightning_unlearn.records.lineage import Lineage
+from lightning_unlearn.store.checkpoints import STAMP, Stamp, lineage_of
+from lightning_unlearn.store.tensors import Digests, combine, digest_each
+
+
+@dataclass
+class Stamper(Watcher):
+    """Watches one Trainer's checkpoints."""
+
+    trainer: Trainer
+
+    def loaded(self, checkpoint: dict[str, Any], path: str) -> None:
+        """A clean checkpoint lies in its lineage's folder, wherever that has been moved."""
+        lineage = Lineage(Path(path).parent)
+        if STAMP in checkpoint and lineage.owns(Path(path)) and lineage.ledger.exists():
+            checkpoint[STAMP]["folder"] = str(lineage.folder)
+
+    def saving(self, checkpoint: dict[str, Any], path: str) -> None:
+        """Stamp the checkpoint, and record it before it exists, so that no kill can hide it from `leftovers`."""
+        model = self.trainer.lightning_module
+        stamp = Stamp.of(model)
+        if stamp is None or "pytorch-lightning_version" not in checkpoint:  # the spawn launcher saves bare weights
+            return
+        held = digest_each(checkpoint["state_dict"])
+        digests = Digests.of(model, known=held)
+        lineage = Lineage(Path(stamp.folder))
+        if lineage.ledger.exists():
+            behind = lineage.ledger.requests_behind(digests.weights)
+            stamp = stamp if behind is None else replace(stamp, requests=behind)
+            weights = [digests.weights]
+            if "current_model_state" in checkpoint:  # weight averaging saves two models
+                weights.append(combine(digest_each(checkpoint["current_model_state"])))
+            record_checkpoint(lineage, path, dict.fromkeys(weights, stamp.requests))
+        stamp.mark(checkpoint, digests)
+
+    def may_remove(self, path: str) -> bool:
+        """ModelCheckpoint takes the clean checkpoint for its own last one, and would delete it."""
+        stamp = Stamp.of(self.trainer.lightning_module)
+        return stamp is None or not Lineage(Path(stamp.folder)).owns(Path(path))
+
+
+def record_checkpoint(lineage: Lineage, path: str, weights: dict[str, int]) -> None:
+    """Enter one of the user's checkpoints in the ledger."""
+    if "://" in path:
+        lineage.ledger.record_checkpoint(path, path, weights)
+    elif not lineage.owns(Path(path)):
+        lineage.ledger.record_checkpoint(str(Path(path).absolute()), relative_to(lineage, Path(path)), weights)
+
+
+def relative_to(lineage: Lineage, path: Path) -> str:
+    """A path as certificates give it. A link is named itself, and not by its target."""
+    return Path(os.path.relpath(path.parent.resolve() / path.name, lineage.folder.resolve())).as_posix()
+
+
+def old_checkpoints(run: Run) -> dict[str, bool]:
+    """The user's known checkpoints of this model, by relative path, and whether each bears this lineage's stamp."""
+    lineage, found, paths = run.lineage, {}, []
+    for path, relative in lineage.ledger.checkpoints():
+        if "://" in path:
+            found[path] = False
+        else:
+            paths += [Path(path), lineage.folder / relative]
+    folders = {path.parent for path in paths}
+    folders |= {Path(c.dirpath) for c in run.trainer.callbacks if isinstance(c, ModelCheckpoint) and c.dirpath}
+    neighbours = {path for folder in folders for path in folder.glob("*.ckpt")}
+    for path in sorted({*paths, *neighbours}):
+        if path.is_file() and not lineage.owns(path):
+            owner = lineage_of(path)
+            # An adopted model's checkpoints have no stamp, so all that lie beside a known one are listed.
+            if owner == run.history.facts.lineage or (owner is None and (path in paths or run.history.facts.adopted)):
+                found[relative_to(lineage, path)] = owner is not None
+    return found

@@ -1,0 +1,113 @@
+"""The user's real training, on the retained rows, from the clean weights in hand."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_unlearn._lightning import host, inner
+from lightning_unlearn._lightning.callbacks import training_copies
+from lightning_unlearn._lightning.checkpoint_io import Watcher, watch_checkpoints
+from lightning_unlearn.engine.memory import Memory
+from lightning_unlearn.engine.run import Run
+from lightning_unlearn.engine.scrub import held_optimizers, scrub_model
+from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.store.tensors import digest_each, named_modules, named_state, named_tensors
+
+
+@contextmanager
+def training_mode(run: Run, public: Collection[str]) -> Iterator[None]:
+    """The modes that `fit` trained in, with the public tensors held still."""
+    modules, tensors = named_modules(run.model), named_tensors(run.model)
+    still = {name.rpartition(".")[0] for name in public}
+    in_eval = set(run.history.facts.eval_modules or ())
+    if run.history.facts.eval_modules is None and run.model.training:  # adopted: the module's own choice stands
+        in_eval = {name for name, module in modules.items() if not module.training}
+    modes = {name: module.training for name, module in modules.items()}
+    unfrozen = [tensors[name] for name in public if name in tensors and tensors[name].requires_grad]
+    for name, module in modules.items():
+        module.training = name not in in_eval and not (name in still and getattr(module, "track_running_stats", False))
+    for tensor in unfrozen:
+        tensor.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for name, module in named_modules(run.model).items():
+            module.training = modes.get(name, module.training)
+        for tensor in unfrozen:
+            tensor.requires_grad_(True)
+
+
+def train(run: Run, public: Collection[str], epochs: int | None = None) -> int:
+    """Train with the module's own optimizer and reset copies of the callbacks. Return the number of steps."""
+    outer, model, root = run.trainer, run.model, run.lineage.scratch
+    flags = inner.training_flags(outer)
+    if epochs is not None:
+        flags |= {"max_epochs": epochs, "min_epochs": None, "max_steps": -1, "min_steps": None}
+    scrub_model(model)
+    guard = _Guard(run)
+    callbacks = [*training_copies([twin for _, twin in Memory.of(outer).pristine], root), guard]
+    trainer = inner.inner_trainer(outer, root, callbacks, run.step, logger=outer.loggers or False, **flags)
+    watch_checkpoints(trainer, guard)
+    validation = run.validation()
+    with training_mode(run, public):
+        inner.fit_inner(trainer, outer, model, run.loader(), validation)
+    run.step = host.logged_steps(trainer)
+    run.ranks.on_zero(guard.check_end)
+    run.ranks.broadcast_(named_tensors(model).values())  # each rank's BatchNorm has seen its own last batch
+    run.ranks.together(lambda: check_public(run, public))
+    return trainer.global_step
+
+
+def check_public(run: Run, public: Collection[str]) -> None:
+    """The next request's check of these tensors would fail, so this one does."""
+    state = named_state(run.model)
+    digests = digest_each({name: state[name] for name in public})
+    if changed := [name for name, text in digests.items() if text != run.before.each[name]]:
+        raise UnlearningError(f"Training changed {first_few(changed)}, which are declared public. Narrow `public`.")
+
+
+class _Guard(Callback, Watcher):
+    """Fails the run if a hook swaps in other weights before or after training, or an old optimizer comes back."""
+
+    def __init__(self, run: Run) -> None:
+        self.model = run.model
+        self.used = [o for o in (*run.trainer.optimizers, *held_optimizers(run.model)) if o.state]
+        self.start = self._parameters()
+        self.ends: list[dict[str, str]] = []  # the weights that this training itself produced
+
+    def _parameters(self) -> dict[str, str]:
+        return digest_each(dict(self.model.named_parameters(remove_duplicate=False)))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if any(optimizer in self.used for optimizer in trainer.optimizers):
+            raise UnlearningError(
+                "`configure_optimizers` returned the optimizer that trained the old model, whose state carries the "
+                "forgotten rows. Have it build a new one on each call."
+            )
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self.start and self._parameters() != self.start:
+            raise _swapped("before its first step", "`on_fit_start` or `on_train_start`")
+        self.start = {}
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.ends.append(self._parameters())
+
+    def saving(self, checkpoint: dict[str, Any], path: str) -> None:
+        self.ends.append(digest_each(checkpoint["state_dict"]))
+
+    def check_end(self) -> None:
+        if self.start:
+            raise UnlearningError("The training took no step. Check the Trainer's limits, and that batches are left.")
+        final = self._parameters()
+        if not any(final.items() <= end.items() for end in self.ends):
+            raise _swapped("after its last step", "`on_train_end` or `on_fit_end`")
+
+
+def _swapped(when: str, hooks: str) -> UnlearningError:
+    return UnlearningError(
+        f"The weights were replaced {when}, perhaps by the old model's, so no certificate is issued. Look for a "
+        f"checkpoint being loaded in {hooks}, and skip that while unlearning."
+    )

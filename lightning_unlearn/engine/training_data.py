@@ -1,0 +1,107 @@
+"""Which rows a fit or a request may train and validate on."""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from lightning_unlearn._lightning.host import map_loaders
+from lightning_unlearn.data.ids import IdSource, Roots, check_scheme
+from lightning_unlearn.data.rows import Rows, why_opaque
+from lightning_unlearn.engine.run import Run
+from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.records.idsets import Ids, contains, name_some, union, without
+
+
+def fingerprint(ids: Ids) -> str:
+    """What ranks compare instead of the ids."""
+    return hashlib.sha256(f"{ids.dtype}".encode() + np.ascontiguousarray(ids).data).hexdigest()
+
+
+def rows_of(loader: Any, ids: IdSource) -> Rows | None:
+    """The rows that a loader serves, or `None` if they cannot be told."""
+    return None if loader is None or why_opaque(loader) else Rows.of(loader, ids)
+
+
+def retain_from_fit(run: Run, loader: Any, rows: Rows | None) -> None:
+    """Set `run.rows` to the rows that `fit` trained on, less everything forgotten so far."""
+    history = run.history
+    if loader is None:
+        raise UnlearningError(
+            "The retained rows are needed, and no training data is at hand, as in a new process or after a spawned "
+            "fit. Pass `train_dataloaders=` or `datamodule=`, as you did to `fit`."
+        )
+    if rows is None or not history.facts.tracked:
+        cause = f"the training data is opaque: {why_opaque(loader)}" if rows is None else "a fit read rows without ids"
+        raise UnlearningError(
+            f"The retained rows cannot be derived, because {cause}. Pass `retain=`, a loader of the training data "
+            "without any row forgotten so far."
+        )
+    check_scheme(rows.scheme, history.facts.scheme, "the training data")
+    run.rows = _retained(run, rows)
+    if len(absent := without(without(history.trained, run.forgotten), union([run.rows.ids]))):
+        raise UnlearningError(
+            f"The training data lacks retained rows that `fit` trained on: {name_some(absent)}. Pass the data of all "
+            "fits, and seed any random split. Rows that were erased belong in the request. To go on with fewer rows, "
+            "pass them as `retain=`."
+        )
+
+
+def retain_as_given(run: Run, retain: Any, ids: IdSource, known: Roots | None) -> None:
+    """Take the user's `retain=`, and check it as far as its rows can be told."""
+    if isinstance(retain, Dataset | str) or not hasattr(retain, "__iter__") or hasattr(retain, "__next__"):
+        raise UnlearningError(
+            f"`retain` must be a DataLoader, or other batches that can be read more than once, but got a "
+            f"{type(retain).__name__}."
+        )
+    scheme = run.history.facts.scheme
+    rows = _identified(retain, run, ids, known)
+    if rows is None:
+        run.opaque = retain
+    else:
+        check_scheme(rows.scheme, scheme, "`retain`")
+        run.rows = _retained(run, rows)
+    if rows is None or scheme is None or (scheme.positions and not (known and known.include(rows.roots))):
+        run.assumptions.append("The data given as `retain` holds no forgotten row, and only rows that were trained on.")
+
+
+def validation_without(run: Run, build: Callable[[], Any], ids: IdSource, known: Roots | None) -> Callable[[], Any]:
+    """From a function that builds the user's validation data to one that leaves the forgotten rows out of it."""
+
+    def clean(loader: Any) -> Any:
+        if why_opaque(loader):
+            run.assumptions.append("The validation data, whose rows cannot be told, holds no forgotten row.")
+        rows = _identified(loader, run, ids, known)
+        return loader if rows is None or len(kept := rows.without(run.forgotten)) == len(rows) else kept.loader()
+
+    def validation() -> Any:
+        loaders = build()
+        return map_loaders(clean, loaders) if loaders is not None and len(run.forgotten) else loaders
+
+    return validation
+
+
+def _identified(loader: Any, run: Run, ids: IdSource, known: Roots | None) -> Rows | None:
+    """A loader's rows, if their ids mean what the lineage's do."""
+    if not why_opaque(loader):
+        with suppress(UnlearningError):  # another data set, for which `ids` gives nothing
+            rows, scheme = Rows.of(loader, ids, known), run.history.facts.scheme
+            if not rows.scheme.positions and not (scheme and scheme.positions):
+                return rows
+            if scheme and scheme.positions and rows.scheme.positions and rows.scheme.length == scheme.length:
+                return rows
+    return None
+
+
+def _retained(run: Run, rows: Rows) -> Rows:
+    keep = ~contains(run.forgotten, rows.ids)
+    if run.history.facts.tracked:  # others, such as a validation split, would enter the model unrecorded
+        keep &= contains(run.history.trained, rows.ids)
+    if not keep.any():
+        raise UnlearningError("None of the retained rows is in the training data given. Pass the data that `fit` saw.")
+    if rows.weighted:
+        run.assumptions.append("The sampler's weights for the retained rows do not depend on the forgotten rows.")
+    return rows.select(keep)

@@ -1,0 +1,26 @@
+"""Every row method, with a model for `People`. The tests beside this file hold each to the same promises."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import pytest
+
+import lightning_unlearn as lu
+from tests.support import Net
+
+
+@dataclass(frozen=True)
+class Case:
+    method: Callable  # takes `dirpath`, `ids` and `purge_checkpoints`, and can forget at least 6 of 48 rows
+    model: Callable
+    kind: str
+    flags: dict = field(default_factory=dict)  # for the Trainer
+
+
+BUDGET = {"epsilon": 1.0, "delta": 1e-5}
+CASES = {
+    "NoisyFinetune": Case(partial(lu.NoisyFinetune, **BUDGET), partial(Net, norm=True), "certified"),
+    "Retrain": Case(lu.Retrain, partial(Net, norm=True), "exact"),
+}
+every_method = pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())
