@@ -11,17 +11,31 @@ if TYPE_CHECKING:
     from lightning_unlearn.engine.callback import UnlearningCallback as UnlearningCallback
     from lightning_unlearn.engine.trainer import Trainer as Trainer
     from lightning_unlearn.errors import UnlearningError as UnlearningError
+    from lightning_unlearn.methods.certified_removal import CertifiedRemoval as CertifiedRemoval
+    from lightning_unlearn.methods.descent_to_delete import DescentToDelete as DescentToDelete
+    from lightning_unlearn.methods.naive_bayes import NaiveBayes as NaiveBayes
+    from lightning_unlearn.methods.nearest_centroid import NearestCentroid as NearestCentroid
+    from lightning_unlearn.methods.newton import Newton as Newton
     from lightning_unlearn.methods.noisy_finetune import NoisyFinetune as NoisyFinetune
     from lightning_unlearn.methods.retrain import Retrain as Retrain
+    from lightning_unlearn.methods.ridge import Ridge as Ridge
     from lightning_unlearn.methods.sisa import SISA as SISA
+    from lightning_unlearn.modules.linear_probe import LinearProbe as LinearProbe
     from lightning_unlearn.modules.sharded import ShardedModule as ShardedModule
     from lightning_unlearn.modules.unlearnable import UnlearnableModule as UnlearnableModule
     from lightning_unlearn.records.certificate import Certificate as Certificate
 
 _HOMES = {
     "Certificate": "records.certificate",
+    "CertifiedRemoval": "methods.certified_removal",
+    "DescentToDelete": "methods.descent_to_delete",
+    "LinearProbe": "modules.linear_probe",
+    "NaiveBayes": "methods.naive_bayes",
+    "NearestCentroid": "methods.nearest_centroid",
+    "Newton": "methods.newton",
     "NoisyFinetune": "methods.noisy_finetune",
     "Retrain": "methods.retrain",
+    "Ridge": "methods.ridge",
     "SISA": "methods.sisa",
     "ShardedModule": "modules.sharded",
     "Trainer": "engine.trainer",
