@@ -6,14 +6,14 @@ from lightning_unlearn.errors import check_count
 
 
 def stage_steps(rows: int, batch_size: int, epochs: int, slices: int) -> int:
-    """The steps of a stage on `rows` rows: 2E/(P + 1) epochs, rounded up so that no stage with a row is skipped.
+    """The steps of a stage on `rows` rows: E short epochs, each of 2/(P + 1) passes rounded up to whole batches.
 
-    Over all P stages, a shard then reads as many rows as E epochs would.
+    Over all P stages, a shard then reads as many rows as E ordinary epochs would.
 
     >>> stage_steps(rows=7500, batch_size=100, epochs=5, slices=4)
     150
     """
-    return -(-2 * epochs * rows // ((slices + 1) * batch_size))
+    return epochs * -(-2 * rows // ((slices + 1) * batch_size))
 
 
 def expected_cost(shards: int, slices: int, ids: int = 1) -> float:

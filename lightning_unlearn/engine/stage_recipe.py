@@ -1,0 +1,129 @@
+"""All that SISA's stages depend on besides their rows. A fit records it, and every replay follows it."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from lightning.pytorch import Trainer, callbacks
+
+from lightning_unlearn._lightning.host import has_budget
+from lightning_unlearn.accounting.sharding import stage_steps
+from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.errors import UnlearningError
+
+_ACT_ON_TRAINING = (
+    callbacks.BaseFinetuning,
+    callbacks.GradientAccumulationScheduler,
+    callbacks.ModelPruning,
+    callbacks.StochasticWeightAveraging,
+    callbacks.WeightAveraging,
+)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How long one stage runs, in the terms of its Trainer."""
+
+    batch_size: int
+    batches_per_epoch: int
+    max_epochs: int
+    max_steps: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The settings of the user's Trainer and loader that the stages take over. -1 is no limit."""
+
+    max_epochs: int
+    max_steps: int
+    limit_train_batches: int | float
+    batch_size: int
+    accumulate_grad_batches: int
+    gradient_clip_val: float | None
+    gradient_clip_algorithm: str | None
+
+    @classmethod
+    def of(cls, trainer: Trainer, rows: Rows) -> "Budget":
+        """Read the budget of a fit."""
+        epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
+        if not has_budget(trainer) or (epochs < 1 and trainer.max_steps < 1):
+            raise UnlearningError(
+                "SISA spreads the Trainer's budget over its stages, and cannot stop early or by the clock. Set "
+                "`max_epochs` or `max_steps`."
+            )
+        algorithm = trainer.gradient_clip_algorithm
+        return cls(
+            epochs,
+            trainer.max_steps,
+            trainer.limit_train_batches,
+            rows.batch_size or 1,
+            trainer.accumulate_grad_batches,
+            trainer.gradient_clip_val,
+            algorithm and algorithm.value,
+        )
+
+    def schedule(self, rows: int, stage: int, shards: int, slices: int) -> Schedule:
+        """The length of a stage, from its own rows and never from the size of the whole data set.
+
+        It keeps the Trainer's number of epochs and shortens each, so that a schedule written in epochs runs its whole
+        course in every stage. Limits that count steps or batches are split as if the slices were of equal size.
+        """
+
+        def share(total: int) -> int:
+            return -(-2 * (stage + 1) * total // (shards * slices * (slices + 1)))
+
+        batch_size = min(self.batch_size, max(rows, 2))  # BatchNorm needs two rows, so a lone one is read twice
+        batches = stage_steps(rows, batch_size, 1, slices) if self.max_epochs > 0 else -(-rows // batch_size)
+        limit = self.limit_train_batches
+        batches = min(batches, share(limit)) if isinstance(limit, int) else math.ceil(batches * limit)
+        max_steps = share(self.max_steps) if self.max_steps > 0 else -1
+        by_epochs = self.max_epochs * -(-batches // self.accumulate_grad_batches)
+        steps = min((count for count in (by_epochs, max_steps) if count > 0), default=0)
+        return Schedule(batch_size, batches, self.max_epochs, max_steps, steps)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What SISA keeps in the ledger.
+
+    Attributes:
+        key: The root of every stage's key.
+        layout: The arguments that place a row. They are fixed for a lineage.
+        member: What can be seen of the members' code: layers, hyper-parameters, optimizers, precision, backbone.
+        start: The digest of the first member's seeded weights.
+        threads: On the CPU, their number changes how sums are rounded.
+    """
+
+    key: str
+    layout: dict[str, Any]
+    budget: Budget
+    member: dict[str, Any]
+    start: str
+    threads: int
+
+    @classmethod
+    def read(cls, state: dict[str, Any]) -> "Recipe | None":
+        """The recipe in a lineage's state, if a fit has recorded one."""
+        fields = state.get("recipe")
+        return cls(**fields | {"budget": Budget(**fields["budget"])}) if fields else None
+
+    def state(self) -> dict[str, Any]:
+        """Plain data for the ledger."""
+        return {"recipe": asdict(self)}
+
+
+def changes(then: dict[str, Any], now: dict[str, Any]) -> str:
+    """Describe the settings that differ. One that only one side has is passed over: releases of torch add them."""
+    differing = [name for name in then if name in now and then[name] != now[name]]
+    return "; ".join(f"{name} was {then[name]!r:.40} and is now {now[name]!r:.40}" for name in differing[:5])
+
+
+def refuse_weight_callbacks(trainer: Trainer) -> None:
+    """Refuse callbacks that would change the ensemble behind the stages' back, or do nothing."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, _ACT_ON_TRAINING):
+            raise UnlearningError(
+                f"The Trainer's {type(callback).__name__} would not reach SISA's members, which train in stages of "
+                "their own. Return it from the member's `configure_callbacks` instead."
+            )
