@@ -22,7 +22,7 @@ from lightning_unlearn.records.idsets import contains
 from lightning_unlearn.store import checkpoints
 from lightning_unlearn.store.backbones import BACKBONE_FILE
 from lightning_unlearn.store.features import Positions, append_records
-from lightning_unlearn.store.tensors import combine, digest_each, named_state, named_tensors, plain_name
+from lightning_unlearn.store.tensors import Digests, combine, digest_each, named_state, named_tensors, plain_name
 
 _PUBLIC = "The backbone never saw the forgotten rows."
 _ALONE = "Each row's features and target were computed from that row alone, with no statistics of other rows."
@@ -41,6 +41,7 @@ class HeadMethod(UnlearningCallback):
     own_loop = True
     atomic_fit = True
     reads_retained = False
+    reads_weights = False
 
     regresses = False
     epsilon = 0.0
@@ -72,7 +73,7 @@ class HeadMethod(UnlearningCallback):
                     f"The backbone's {name!r} is a BatchNorm without running statistics, so each row's features would "
                     "carry those of its batch. Use one that tracks them."
                 )
-        store = self._store(run, required=False)
+        store = self._store(run)
 
         def count() -> int:
             unseen = store.unseen(rows.ids)
@@ -82,7 +83,10 @@ class HeadMethod(UnlearningCallback):
 
     def train(self, run: Run) -> None:
         probe, rows, ranks = self._probe(run), check_rows(run), run.ranks
-        old = store = self._store(run, required=False)
+        if not run.history.facts.state:  # as DDP would: a backbone may have been drawn at random on each rank
+            ranks.broadcast_(named_tensors(probe).values())
+        run.before = Digests.of(probe)  # it may have been cast since the fit began
+        old = store = self._own_store(run)
         key = run.noise_key(self.noise_seed, "fit", old.state.generation)
         ranks.on_zero(old.tidy)
         unseen = ranks.on_zero(lambda: old.unseen(rows.ids))
@@ -113,20 +117,20 @@ class HeadMethod(UnlearningCallback):
         ranks.on_zero(HeadStore(old.folder, state).tidy)
 
     def check(self, run: Run) -> Positions:
-        store = self._store(run, required=True)
+        if not run.history.facts.state:
+            raise UnlearningError(f"No `fit` with {self.name} has finished in {run.lineage.folder}. Run one first.")
+        store = self._own_store(run)
 
         def find() -> Positions:
             store.cache.records()
             return store.index().find(run.removed)
 
         removed = run.ranks.on_zero(find)
-        if len(removed) >= store.state.rows:
-            raise UnlearningError("This request leaves no row to fit the head on. Delete the model and its folder.")
         self.check_request(store.state.notes, store.state.probe["num_classes"], store.state.rows - len(removed))
         return removed
 
     def forget(self, run: Run, plan: Positions) -> Outcome:
-        probe, store = self._probe(run), self._store(run, required=True)
+        probe, store = self._probe(run), self._store(run)
         key = run.noise_key(self.noise_seed)
 
         def unlearn() -> tuple[Release, HeadState]:
@@ -167,21 +171,28 @@ class HeadMethod(UnlearningCallback):
             )
         return run.model
 
-    def _store(self, run: Run, *, required: bool) -> HeadStore:
-        """The lineage's files, if they were made by the probe in hand."""
+    def _store(self, run: Run) -> HeadStore:
         probe, state = self._probe(run), HeadState.of(run.history.facts.state)
-        backbone = combine({name: run.before.each[name] for name in probe.public_names()})
-        if state is None and required:
-            raise UnlearningError(f"No `fit` with {self.name} has finished in {run.lineage.folder}. Run one first.")
-        state = state or HeadState(probe.settings, probe.width, backbone)
-        if changed := [f"{name}={value}" for name, value in state.probe.items() if probe.settings[name] != value]:
-            raise UnlearningError(f"The features were cached by a LinearProbe with {', '.join(changed)}. Use the same.")
-        if state.backbone != backbone:
-            raise UnlearningError(
-                "The backbone has changed since `fit`, or was cast to another precision, so the cached features are "
-                "not its own. Load a checkpoint of this lineage, or fit the new backbone with a new `dirpath`."
-            )
-        return HeadStore(run.lineage.state, state)
+        return HeadStore(run.lineage.state, state or HeadState(probe.settings, probe.width, self._backbone(run)))
+
+    def _own_store(self, run: Run) -> HeadStore:
+        """The lineage's files, if they were made by the probe that each rank holds."""
+        settings, store = self._probe(run).settings, self._store(run)
+
+        def compare() -> None:
+            if changed := [f"{name}={value}" for name, value in store.state.probe.items() if settings[name] != value]:
+                raise UnlearningError(f"The features were cached by a probe with {', '.join(changed)}. Use the same.")
+            if store.state.backbone != self._backbone(run):
+                raise UnlearningError(
+                    "The backbone has changed since `fit`, or was cast to another precision, so the cached features "
+                    "are not its own. Load a checkpoint of this lineage, or fit the new backbone with a new `dirpath`."
+                )
+
+        run.ranks.together(compare)
+        return store
+
+    def _backbone(self, run: Run) -> str:
+        return combine({name: run.before.each[name] for name in self._probe(run).public_names()})
 
     def _cache(self, run: Run, probe: LinearProbe, rows: Rows, store: HeadStore) -> bool:
         """Append the rows' records to the cache, uncommitted, and say whether their targets are real values."""

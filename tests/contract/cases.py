@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 import lightning_unlearn as lu
+from tests.heads.runs import people_probe
 from tests.support import Net
 
 
@@ -22,5 +23,11 @@ BUDGET = {"epsilon": 1.0, "delta": 1e-5}
 CASES = {
     "NoisyFinetune": Case(partial(lu.NoisyFinetune, **BUDGET), partial(Net, norm=True), "certified"),
     "Retrain": Case(lu.Retrain, partial(Net, norm=True), "exact"),
+    "Ridge": Case(lu.Ridge, people_probe, "exact"),
+    "NearestCentroid": Case(lu.NearestCentroid, people_probe, "exact"),
+    "NaiveBayes": Case(lu.NaiveBayes, people_probe, "exact"),
+    "Newton": Case(partial(lu.Newton, **BUDGET, weight_decay=0.01), people_probe, "certified"),
+    "DescentToDelete": Case(partial(lu.DescentToDelete, **BUDGET, weight_decay=0.01), people_probe, "certified"),
+    "CertifiedRemoval": Case(partial(lu.CertifiedRemoval, **BUDGET, weight_decay=0.01), people_probe, "conditional"),
 }
 every_method = pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())

@@ -21,8 +21,8 @@ def cached(inputs, targets, without=()):
     return FeatureRows(as_records(unit_rows(inputs)[0], targets), len(inputs) - len(without), without=without)
 
 
-def scaled(inputs):
-    return unit_rows(inputs)[0] / UNIT
+def scaled(inputs, norm=None):
+    return unit_rows(inputs, norm)[0] / UNIT
 
 
 def objective_value(weights, rows, labels, weight_decay, one_against_rest=False):

@@ -1,0 +1,157 @@
+"""What a deletion costs a linear head on ResNet-18 features of Fashion-MNIST, beside retraining.
+
+    python -m benchmarks.heads --data FOLDER ridge newton ridge-sequence newton-sequence others
+
+Every time is that of a whole `trainer.unlearn` call, with its writes to disk.
+"""
+
+import logging
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import lightning as L
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression, RidgeClassifier
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks.heads_features import ResNetFeatures, parser, resnet_features
+from lightning_unlearn import CertifiedRemoval, DescentToDelete, LinearProbe, NaiveBayes, NearestCentroid, Newton, Ridge
+from lightning_unlearn.mechanisms.fixed_point import UNIT, unit_rows
+
+TARGET = {"epsilon": 1.0, "delta": 1e-5}
+
+
+class Remembered(ResNetFeatures):
+    """Holds ResNet-18's weights, so that a request pays for them, but lets its ready features through."""
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return inputs if inputs.ndim == 2 else super().forward(inputs)
+
+
+def timed(work: Callable[..., Any], *arguments: Any) -> float:
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
+
+
+@contextmanager
+def fitted(callback: Any, model: LinearProbe, loader: Any, work: Path) -> Iterator[L.Trainer]:
+    """A Trainer that has fitted the probe, in a folder that is deleted afterwards."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    work.mkdir(parents=True, exist_ok=True)
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    with tempfile.TemporaryDirectory(dir=work) as root:
+        trainer = L.Trainer(accelerator="cpu", default_root_dir=root, callbacks=[callback], max_epochs=1, **quiet)
+        print(f"{callback.name}: fit in {timed(trainer.fit, model, loader):.1f} s", flush=True)
+        yield trainer
+
+
+class Bench:
+    """The features, and the order in which their rows are forgotten."""
+
+    def __init__(self, features: dict[str, Any], work: Path, rows: int) -> None:
+        self.features, self.work = features, work
+        self.inputs, self.labels = features["train"][:rows], features["train_labels"][:rows]
+        self.order = np.random.default_rng(0).permutation(len(self.labels))
+        self.model = LinearProbe(Remembered(), 512, 10)
+
+    def fitted(self, callback: Any) -> Any:
+        self.model = LinearProbe(self.model.backbone, 512, 10)
+        return fitted(callback, self.model, DataLoader(TensorDataset(self.inputs, self.labels), 1024), self.work)
+
+    def accuracy(self, reference: Any = None) -> float:
+        if reference is not None:
+            return 100 * reference.score(scaled(self.features["test"]), self.features["test_labels"])
+        hits = self.model(self.features["test"]).argmax(dim=1) == self.features["test_labels"]
+        return 100 * float(hits.double().mean())
+
+    def requests(self, trainer: L.Trainer, count: int, size: int = 100) -> tuple[list[float], list[dict[str, Any]]]:
+        times, costs = [], []
+        for request in self.order[: count * size].reshape(count, size):
+            times.append(timed(trainer.unlearn, request))
+            costs.append(dict(trainer.callbacks[0].cost))
+        return times, costs
+
+    def compare(self, times: list[float], refit: float, reference: Any) -> None:
+        seconds, images = median(times), self.features["train_seconds"] * (len(self.labels) - 100) / 60_000
+        print(f"  unlearn, 100 rows: {1000 * seconds:.1f} ms (median of {len(times)}; the first {1000 * times[0]:.1f})")
+        print(f"  backbone over the retained images: {images:.1f} s, {images / seconds:,.0f} times as long")
+        print(f"  scikit-learn's refit: {refit:.3f} s, {refit / seconds:.1f} times as long")
+        print(f"  accuracy: {self.accuracy():.2f}, scikit-learn's {self.accuracy(reference):.2f}")
+
+    def ridge(self) -> None:
+        with self.fitted(callback := Ridge()) as trainer:
+            times, _ = self.requests(trainer, 21)
+        rows, labels = scaled(self.inputs).astype(np.float32), self.labels.numpy()  # its faster precision
+        keep, reference = np.sort(self.order[2100:]), RidgeClassifier(alpha=callback.weight_decay, copy_X=False)
+        self.compare(times, median(timed(lambda: reference.fit(rows[keep], labels[keep])) for _ in range(7)), reference)
+
+    def newton(self) -> None:
+        with self.fitted(callback := Newton(**TARGET)) as trainer:
+            times, costs = self.requests(trainer, 7)
+        print(f"  passes over the features: {[cost['passes'] for cost in costs]}")
+        rows, labels = scaled(self.inputs), self.labels.numpy()
+        # scikit-learn stops on the gradient's largest entry and not on its norm, which favours it.
+        reference = LogisticRegression(solver="newton-cg", tol=callback.tolerance, fit_intercept=False, warm_start=True)
+
+        def refit(gone: int) -> None:
+            keep = np.sort(self.order[gone:])
+            reference.set_params(C=1 / (callback.weight_decay * len(keep))).fit(rows[keep], labels[keep])
+
+        self.compare(times, timed(refit, 700), reference)
+        warm = timed(refit, 800)
+        print(f"  the same, started from its last weights: {warm:.2f} s, {warm / median(times):.1f} times as long")
+
+    def sequence(self, callback: Any, count: int) -> None:
+        with self.fitted(callback) as trainer:
+            times, accuracies, tenth = [], [], count // 10
+            for number, row in enumerate(self.order[:count].tolist()):
+                times.append(timed(trainer.unlearn, [row]))
+                if number in (0, count - 1):
+                    accuracies.append(f"{self.accuracy():.2f} in {callback.cost['passes']} passes")
+        first, last = 1000 * median(times[:tenth]), 1000 * median(times[-tenth:])
+        print(f"  {count:,} single deletions: median {first:.1f} ms in the first tenth, {last:.1f} ms in the last")
+        print(f"  accuracy after the first: {accuracies[0]}; after the last: {accuracies[1]}")
+
+    def others(self) -> None:
+        for callback, count, size in (
+            (NearestCentroid(), 5, 100),
+            (NaiveBayes(), 5, 100),
+            (DescentToDelete(**TARGET), 1, 100),
+            (CertifiedRemoval(**TARGET), 5, 1),
+        ):
+            with self.fitted(callback) as trainer:
+                times, costs = self.requests(trainer, count, size)
+            print(f"  {size} rows: {1000 * median(times):.0f} ms, accuracy {self.accuracy():.2f}")
+            for name in ("passes", "budget_used", "retrained"):
+                if any(cost.get(name) for cost in costs):
+                    print(f"  {name}: {[round(cost[name], 2) for cost in costs]}")
+
+
+def scaled(inputs: torch.Tensor) -> np.ndarray:
+    """The rows that the heads see."""
+    return (unit_rows(inputs)[0] / UNIT).numpy()
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("parts", nargs="+", choices=["ridge", "newton", "ridge-sequence", "newton-sequence", "others"])
+    options.add_argument("--rows", type=int, default=60_000, help="training rows to use")
+    options.add_argument("--deletions", type=int, default=1000, help="in a sequence")
+    arguments = options.parse_args()
+    bench = Bench(resnet_features(arguments.data, arguments.work), arguments.work, arguments.rows)
+    for part in arguments.parts:
+        if part.endswith("sequence"):
+            bench.sequence(Ridge() if part.startswith("ridge") else Newton(**TARGET), arguments.deletions)
+        else:
+            getattr(bench, part)()
+
+
+if __name__ == "__main__":
+    main()
