@@ -79,7 +79,8 @@ class Fitting:
                     f"The ledger in {lineage.folder} does not know this model's weights. Forgotten rows are left out "
                     "of this fit, but if the weights come from an older model, their influence is still there."
                 )
-        elif (behind or 0) < history.requests:
+        # A request may leave the weights as they were. The rest of an older checkpoint is still not covered.
+        elif (behind or 0) < history.requests or (resumed and stamp and stamp.requests < history.requests):
             raise UnlearningError(
                 "This model is from before a recorded request, so it still carries the forgotten rows. Go on from "
                 f"the clean checkpoint {lineage.checkpoint(history.requests)}, or a later one."
