@@ -19,6 +19,12 @@ from lightning_unlearn._lightning.fit_loop import drop_loaders
 _ONE_OFF = (known.BatchSizeFinder, known.LearningRateFinder, known.ModelSummary, known.BasePredictionWriter)
 
 
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    """`trainer.callbacks`, which Lightning's annotations leave out."""
+    callbacks: list[Callback] = vars(trainer)["callbacks"]
+    return callbacks
+
+
 def _unused_state(callback: Callback) -> dict[str, Any]:
     if isinstance(callback, known.ModelCheckpoint):
         paths = ("best_model_path", "kth_best_model_path", "last_model_path", "_last_checkpoint_saved")
@@ -81,7 +87,7 @@ def forget_old_model(trainer: Trainer, clean: Path) -> None:
     for loop in (trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop):
         loop._results.clear()
     drop_loaders(trainer)
-    for callback in trainer.callbacks:
+    for callback in callbacks_of(trainer):
         if not isinstance(callback, known.Timer):
             vars(callback).update(_unused_state(callback))
         if isinstance(callback, known.ModelCheckpoint):

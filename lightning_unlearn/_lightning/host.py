@@ -19,6 +19,7 @@ from lightning.pytorch.utilities.compile import _maybe_unwrap_optimized
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils._pytree import tree_map
 
+from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn._lightning.shadows import shadowed
 
 
@@ -26,13 +27,14 @@ from lightning_unlearn._lightning.shadows import shadowed
 class Sources:
     """Where a fit got its data. A later `test` makes the Trainer forget this, so it is kept apart.
 
-    `train` and `val` are loaders, or the modules that make them. `built` is the loader that `train` last made.
+    `train` and `val` are loaders, or the modules that make them. `built` and `built_val` are what they last made.
     """
 
     train: Any = None
     val: Any = None
     datamodule: LightningDataModule | None = None
     built: Any = None
+    built_val: Any = None
     model: LightningModule | None = None  # the one whose `setup` has run
 
     @classmethod
@@ -50,7 +52,7 @@ class Sources:
 
     def val_loaders(self) -> Any:
         """The user's validation data, or `None`."""
-        return _build(self.val, "val_dataloader")
+        return _build(self.val, "val_dataloader") if self.built_val is None else self.built_val
 
 
 def _build(instance: Any, hook: str) -> Any:
@@ -82,7 +84,7 @@ def has_budget(trainer: Trainer) -> bool:
     fallback = trainer.max_epochs == 1000 and any(
         trainer.max_epochs is c for c in _parse_loop_limits.__code__.co_consts
     )
-    timed = any(getattr(callback, "_duration", None) for callback in trainer.callbacks)
+    timed = any(getattr(callback, "_duration", None) for callback in callbacks_of(trainer))
     return timed or trainer.max_steps != -1 or not (trainer.max_epochs in (None, -1) or fallback)
 
 
@@ -130,7 +132,7 @@ def staged(trainer: Trainer, model: LightningModule, sources: Sources, *, with_d
     """
     datamodule = sources.datamodule if with_data else None
     attach(trainer, model)
-    trainer.datamodule = sources.datamodule
+    vars(trainer)["datamodule"] = sources.datamodule
     trainer._data_connector.attach_datamodule(model, sources.datamodule)
     trainer.fit_loop._data_source.instance = sources.train
     due = {
@@ -152,7 +154,7 @@ def staged(trainer: Trainer, model: LightningModule, sources: Sources, *, with_d
                 stack.callback(call._call_lightning_module_hook, trainer, "teardown", stage=TrainerFn.FITTING)
                 call._call_configure_model(trainer)
         if due["data"] or (due["model"] and sources.train is model):
-            sources.built = None
+            sources.built = sources.built_val = None
         sources.model = model
         yield
 

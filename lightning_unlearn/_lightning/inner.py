@@ -2,6 +2,8 @@
 
 import copy
 import logging
+import signal
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,7 +19,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import ParallelStrategy
 
-from lightning_unlearn._lightning.callbacks import reset_copy
+from lightning_unlearn._lightning.callbacks import callbacks_of, reset_copy
 from lightning_unlearn._lightning.fit_loop import without_ddp_wrapper
 from lightning_unlearn._lightning.shadows import ignore, shadowed, without_hooks
 
@@ -54,9 +56,9 @@ def quiet() -> Iterator[None]:
 def training_flags(outer: Trainer) -> dict[str, Any]:
     """The arguments that make another Trainer train as the user's does."""
     flags = {name: getattr(outer, name) for name in _TRAINING_FLAGS}
-    if any(isinstance(callback, GradientAccumulationScheduler) for callback in outer.callbacks):
+    if any(isinstance(callback, GradientAccumulationScheduler) for callback in callbacks_of(outer)):
         flags["accumulate_grad_batches"] = 1  # it wrote its last value there, and refuses to start from another
-    seconds = outer._val_check_time_interval
+    seconds = vars(outer)["_val_check_time_interval"]
     return flags | {
         "val_check_interval": outer.val_check_interval if seconds is None else timedelta(seconds=seconds),
         "use_distributed_sampler": outer._accelerator_connector.use_distributed_sampler,
@@ -107,7 +109,7 @@ def inner_trainer(outer: Trainer, root: Path, callbacks: list[Callback], first_s
 
 def fit_inner(inner: Trainer, outer: Trainer, model: LightningModule, train: Any, val: Any = None) -> None:
     """Fit the user's model on these loaders alone. Its set-up has run already, and the DataModule lends its hooks."""
-    datamodule = outer.datamodule
+    datamodule = vars(outer)["datamodule"]
     with ExitStack() as stack:
         stack.enter_context(quiet())
         stack.enter_context(without_hooks(model, "configure_model", "configure_callbacks"))
@@ -116,6 +118,8 @@ def fit_inner(inner: Trainer, outer: Trainer, model: LightningModule, train: Any
             loaders = {"train_dataloader": lambda: train} | ({} if val is None else {"val_dataloader": lambda: val})
             stack.enter_context(shadowed(holder, **loaders))
             stack.callback(setattr, holder, "trainer", outer)
+        if threading.current_thread() is threading.main_thread():  # after Ctrl-C, Lightning ignores further ones
+            stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
         inner.fit(model, datamodule=datamodule)
 
 

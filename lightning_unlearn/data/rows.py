@@ -133,6 +133,6 @@ def _served(sampler: Any, length: int) -> Indices:
     if isinstance(sampler, data.WeightedRandomSampler):
         return as_indices(sampler.weights.nonzero(), length)
     if isinstance(sampler, _WHOLE):
-        source: Any = sampler.dataset if isinstance(sampler, data.DistributedSampler) else sampler.data_source
+        source = getattr(sampler, "dataset" if isinstance(sampler, data.DistributedSampler) else "data_source")
         return as_indices(range(len(source)), length)
     return as_indices(sampler.indices if isinstance(sampler, data.SubsetRandomSampler) else sampler, length)

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 
-from lightning_unlearn._lightning.callbacks import unknown_state
+from lightning_unlearn._lightning.callbacks import callbacks_of, unknown_state
 from lightning_unlearn._lightning.host import has_comm_hook
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.engine.ranks import Ranks
@@ -40,7 +40,7 @@ def refuse_old_namespace(*things: object) -> None:
 
 def method_of(trainer: Trainer) -> Method:
     """The Trainer's one unlearning callback."""
-    methods = [callback for callback in trainer.callbacks if isinstance(callback, Method)]
+    methods = [callback for callback in callbacks_of(trainer) if isinstance(callback, Method)]
     if len(methods) != 1:
         found = " and ".join(method.name for method in methods) or "none"
         raise UnlearningError(

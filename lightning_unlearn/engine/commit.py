@@ -103,7 +103,7 @@ def _clean_checkpoint(run: Run, digests: Digests, absent: Collection[str]) -> di
     """A checkpoint that Lightning loads and resumes from, with nothing in it but the model."""
     model: LightningModule = run.model
     state = model.state_dict()
-    checkpoint = {"epoch": 0, "global_step": 0, "pytorch-lightning_version": lightning.__version__}
+    checkpoint: dict[str, Any] = {"epoch": 0, "global_step": 0, "pytorch-lightning_version": lightning.__version__}
     checkpoint |= {"state_dict": state.copy(), "callbacks": {}, "optimizer_states": [], "lr_schedulers": []}
     checkpoint |= model_hyperparameters(model)
     model.on_save_checkpoint(checkpoint)

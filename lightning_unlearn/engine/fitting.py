@@ -130,7 +130,7 @@ class Fitting:
         return len(run.rows) < len(rows)
 
     def _val_loaders(self, loaders: Any) -> Any:
-        rows = self.run.rows
+        self.sources.built_val, rows = loaders, self.run.rows
         known = rows.roots if rows is not None else None
         return validation_without(self.run, lambda: loaders, self.method.ids, known)()
 

@@ -36,7 +36,8 @@ def listed_ids(argument: str, values: Any, scheme: Scheme | None, trained: Ids |
                 "This model's rows are known by their positions, which shift when data is rebuilt, so a file cannot "
                 "name them safely. Train with `ids=`. If the data set is unchanged, pass `read_ids(path)` instead."
             )
-        return as_ids(read_request(values, None if trained is None else lambda texts: contains(trained, as_ids(texts))))
+        known = None if trained is None else lambda texts: contains(trained, as_ids(texts)).tolist()
+        return as_ids(read_request(values, known))
     if isinstance(values, bytes | Mapping) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
         raise UnlearningError(
             f"`{argument}` must be a sequence of ids or the path of a file"

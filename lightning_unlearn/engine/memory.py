@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from lightning.pytorch import Callback, Trainer
 
-from lightning_unlearn._lightning.callbacks import reset_copy
+from lightning_unlearn._lightning.callbacks import callbacks_of, reset_copy
 from lightning_unlearn._lightning.host import Sources
 from lightning_unlearn.engine.method import Method
 
@@ -23,7 +23,7 @@ class Memory:
         copies = {id(callback): twin for callback, twin in memory.pristine}
         memory.pristine = [
             (callback, copies.get(id(callback)) or reset_copy(callback))
-            for callback in trainer.callbacks
+            for callback in callbacks_of(trainer)
             if not isinstance(callback, Method)
         ]
         return memory

@@ -11,6 +11,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_unlearn._lightning import host
+from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn.data.ids import Roots
 from lightning_unlearn.data.rows import Rows, dataset_of
 from lightning_unlearn.engine import locate, training_data
@@ -109,7 +110,7 @@ class Request:
             if self.checkpoint is None:
                 raise UnlearningError(f"There is no checkpoint for `ckpt_path={arguments.ckpt_path!r}`. Give its path.")
             stamp = Stamp.of(host.restore_checkpoint(trainer, self.checkpoint, arguments.weights_only))
-        check_callbacks(trainer.callbacks, model)
+        check_callbacks(callbacks_of(trainer), model)
         digests = Digests.of(model)
         self.weights = [digests.weights]
         if trainer.precision.endswith(("16-true", "64-true")):  # the ledger may know the weights in either type
@@ -220,7 +221,8 @@ class Request:
     def _latest_certificate(self) -> Certificate:
         """The answer to a request that removes no row from the model."""
         run, history = self.run, self.run.history
-        if history.certificate is None:
+        certificate = history.certificate
+        if certificate is None:
             raise UnlearningError(
                 "None of these ids was trained on, so there is nothing to certify. They are recorded, and will be kept "
                 "out of later training."
@@ -232,11 +234,11 @@ class Request:
                 f"which is for {run.lineage.checkpoint(history.requests)}. Pass that as `ckpt_path`, or read the "
                 "certificate with `lightning-unlearn history`."
             )
-        if not all(self.ranks.gather(run.before.model == history.certificate.model_digest)):
+        if not all(self.ranks.gather(run.before.model == certificate.model_digest)):
             load_clean(run)
-            self.ranks.together(lambda: history.certificate and history.certificate.verify(run.model))
+            self.ranks.together(lambda: certificate.verify(run.model))
         scrub_model(run.model)
-        return history.certificate
+        return certificate
 
     def _forget(self, plan: Any) -> Result:
         run = self.run

@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn._lightning.checkpoint_io import Watcher
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.records.lineage import Lineage
@@ -67,13 +68,13 @@ def relative_to(lineage: Lineage, path: Path) -> str:
 def old_checkpoints(run: Run) -> dict[str, bool]:
     """The user's known checkpoints of this model, by relative path, and whether each bears this lineage's stamp."""
     lineage, found, paths = run.lineage, {}, []
-    for path, relative in lineage.ledger.checkpoints():
-        if "://" in path:
-            found[path] = False
+    for place, relative in lineage.ledger.checkpoints():
+        if "://" in place:
+            found[place] = False
         else:
-            paths += [Path(path), lineage.folder / relative]
+            paths += [Path(place), lineage.folder / relative]
     folders = {path.parent for path in paths}
-    folders |= {Path(c.dirpath) for c in run.trainer.callbacks if isinstance(c, ModelCheckpoint) and c.dirpath}
+    folders |= {Path(c.dirpath) for c in callbacks_of(run.trainer) if isinstance(c, ModelCheckpoint) and c.dirpath}
     neighbours = {path for folder in folders for path in folder.glob("*.ckpt")}
     for path in sorted({*paths, *neighbours}):
         if path.is_file() and not lineage.owns(path):

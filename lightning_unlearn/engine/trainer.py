@@ -125,6 +125,6 @@ def _sources(last: host.Sources, model: pl.LightningModule, train: Any, val: Any
         old = getattr(last, name)
         stale = old is None or (isinstance(old, pl.LightningModule) and old is not model)
         setattr(sources, name, given if given is not None else model if stale else old)
-    if sources.train is not last.train or train is not None:
-        sources.built = None
+    sources.built = last.built if train is None and sources.train is last.train else None
+    sources.built_val = last.built_val if val is None and sources.val is last.val else None
     return sources

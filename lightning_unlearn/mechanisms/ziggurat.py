@@ -58,7 +58,7 @@ def try_sliver(which: Floats, across: Floats, up: Floats) -> Floats:
     keep = y[box - 1] + up * (y[box] - y[box - 1]) < np.exp(-0.5 * position**2)
     tail = box == 0  # it has no box, and goes through the inverse CDF, which reaches past 10
     position[tail] = -ndtri(across[tail] * ndtr(-x[0]))
-    return position[keep | tail]
+    return np.compress(keep | tail, position)
 
 
 @cache

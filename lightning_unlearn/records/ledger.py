@@ -217,7 +217,8 @@ class Ledger:
 
 def _read_facts(db: sqlite3.Connection) -> Facts:
     fields = {name: json.loads(value) for name, value in db.execute("SELECT name, value FROM facts")}
-    return Facts(**fields | {"scheme": fields["scheme"] and Scheme(**fields["scheme"])})
+    fields["scheme"] = fields["scheme"] and Scheme(**fields["scheme"])
+    return Facts(**fields)
 
 
 def _write_facts(db: sqlite3.Connection, facts: Mapping[str, Any]) -> None:

@@ -23,6 +23,7 @@ BUDGET = {"epsilon": 1.0, "delta": 1e-5}
 CASES = {
     "NoisyFinetune": Case(partial(lu.NoisyFinetune, **BUDGET), partial(Net, norm=True), "certified"),
     "Retrain": Case(lu.Retrain, partial(Net, norm=True), "exact"),
+    "SISA": Case(partial(lu.SISA, slices=2), partial(lu.ShardedModule, partial(Net, norm=True), 2), "exact"),
     "Ridge": Case(lu.Ridge, people_probe, "exact"),
     "NearestCentroid": Case(lu.NearestCentroid, people_probe, "exact"),
     "NaiveBayes": Case(lu.NaiveBayes, people_probe, "exact"),
