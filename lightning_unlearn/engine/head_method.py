@@ -22,7 +22,7 @@ from lightning_unlearn.records.idsets import contains
 from lightning_unlearn.store import checkpoints
 from lightning_unlearn.store.backbones import BACKBONE_FILE
 from lightning_unlearn.store.features import Positions, append_records
-from lightning_unlearn.store.tensors import Digests, combine, digest_each, named_state, named_tensors, plain_name
+from lightning_unlearn.store.tensors import Digests, combine, named_tensors, plain_name
 
 _PUBLIC = "The backbone never saw the forgotten rows."
 _ALONE = "Each row's features and target were computed from that row alone, with no statistics of other rows."
@@ -102,7 +102,8 @@ class HeadMethod(UnlearningCallback):
                 removed = old.index().find(unseen)
                 release = self.fit_head(store.task(removed, len(new), run.device, key))
                 if not old.state.generation:
-                    public = {plain_name(k): v for k, v in probe.state_dict().items() if not k.startswith("head.")}
+                    saved = {plain_name(name): value for name, value in probe.state_dict().items()}
+                    public = {name: saved[name] for name in probe.public_names(saved)}
                     checkpoints.save(old.folder / BACKBONE_FILE, {"tensors": checkpoints.plain(public, [])})
                 return self._keep(store, release, removed)
 
@@ -142,7 +143,8 @@ class HeadMethod(UnlearningCallback):
 
         release, state = run.ranks.on_zero(unlearn)
         probe.head.assign(release.weight, release.form, release.spread, release.log_prior)
-        run.assumptions += [_PUBLIC, _ALONE] if probe.public_names() else [_ALONE]
+        public = probe.public_names(run.before.each)
+        run.assumptions += [_PUBLIC, _ALONE] if public else [_ALONE]
         if probe.feature_norm is not None:
             run.assumptions.append("`feature_norm` was not measured on the forgotten rows.")
         if state.seeded and self.noise_seed is None:
@@ -155,7 +157,7 @@ class HeadMethod(UnlearningCallback):
             state=state.as_json(),
             obsolete=[store.folder / file for file in store.state.files.values() if file not in state.files.values()],
             leftovers=[store.folder / state.files[name] for name in release.leftovers],
-            absent=probe.public_names(),
+            absent=public,
             cost=release.cost,
         )
 
@@ -192,7 +194,7 @@ class HeadMethod(UnlearningCallback):
         return store
 
     def _backbone(self, run: Run) -> str:
-        return combine({name: run.before.each[name] for name in self._probe(run).public_names()})
+        return combine({name: run.before.each[name] for name in self._probe(run).public_names(run.before.each)})
 
     def _cache(self, run: Run, probe: LinearProbe, rows: Rows, store: HeadStore) -> bool:
         """Append the rows' records to the cache, uncommitted, and say whether their targets are real values."""
@@ -209,9 +211,8 @@ class HeadMethod(UnlearningCallback):
             run.ranks.on_zero(lambda: append_records(cache.path, records))  # noqa: B023 - called at once
 
         def finish() -> None:
-            state, tensors = named_state(probe), named_tensors(probe)
-            now = digest_each({name: state[name] for name in probe.public_names() if name in tensors})
-            if moved := [name for name, text in now.items() if run.before.each.get(name) != text]:
+            now = Digests.of(probe).each
+            if moved := [name for name in probe.public_names(now) if run.before.each.get(name) != now[name]]:
                 raise UnlearningError(
                     f"The backbone changed its {first_few(moved)} while it read the rows, so it would keep a trace of "
                     "them. Freeze whatever it updates in eval mode, and initialise lazy modules before `fit`."

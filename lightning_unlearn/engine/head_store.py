@@ -108,8 +108,8 @@ class HeadStore:
         state, name, index = self.state, self._new_name("index"), self.index()
         dropped = index.ids[contains(unseen, index.ids) | contains(forgotten, index.ids)]
         index.replaced(dropped, ids, state.records).save(self.folder / name)
-        grown = {"records": state.records + len(ids), "rows": state.rows + len(ids)}
-        return HeadStore(self.folder, replace(state, index=name, regression=regression, **grown))
+        records, rows = state.records + len(ids), state.rows + len(ids)
+        return HeadStore(self.folder, replace(state, index=name, regression=regression, records=records, rows=rows))
 
     def tidy(self) -> None:
         """Erase the rows that the commit took out, and delete whatever it does not name. Safe to repeat."""

@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment  # type: ignore[attr-defined]
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.utilities.exceptions import MisconfigurationException  # type: ignore[attr-defined]
 from torch import nn
 from torchmetrics import Metric
 
@@ -62,10 +63,12 @@ class StageTrainer:
                 "precision": trainer.precision_plugin.state_dict(),
             }
         except Exception as error:
-            error.add_note(
-                f"In stage {stage.number} of shard {stage.shard}, on {len(rows):,} rows. Stages do not validate, and "
-                "schedulers restart in each: take their length from `self.trainer.estimated_stepping_batches`."
-            )
+            error.add_note(f"In stage {stage.number} of shard {stage.shard}, on {len(rows):,} rows.")
+            if isinstance(error, MisconfigurationException | ValueError):
+                error.add_note(
+                    "SISA's stages do not validate, and schedulers restart in each: take their length from "
+                    "`self.trainer.estimated_stepping_batches`."
+                )
             raise
         finally:
             batches.close()
@@ -128,7 +131,7 @@ class StageTrainer:
                 limit_val_batches=0,  # whatever a stage learned from validation rows could not be replayed away
                 callbacks=[callback],
                 logger=logger,
-                log_every_n_steps=outer.log_every_n_steps,
+                log_every_n_steps=outer.log_every_n_steps,  # type: ignore[attr-defined]
                 enable_checkpointing=False,
                 enable_progress_bar=False,
                 enable_model_summary=False,
@@ -145,7 +148,9 @@ class StageTrainer:
             stack.enter_context(without_hooks(member, "prepare_data"))  # it would wait for ranks that are elsewhere
             if data is None:
                 return trainer.fit(member, batches)
-            stack.enter_context(without_hooks(data, "prepare_data", "setup", "teardown", "on_exception"))
+            stack.enter_context(
+                without_hooks(data, "prepare_data", "setup", "teardown", "on_exception", "val_dataloader")
+            )
             stack.enter_context(shadowed(data, train_dataloader=lambda: batches, trainer=trainer))
             return trainer.fit(member, datamodule=data)
 
@@ -279,5 +284,5 @@ def _numbers(label: str, settings: Mapping[str, Any]) -> dict[str, Any]:
 def _quiet() -> Iterator[None]:
     """Drop the notices that Lightning would repeat for every stage."""
     with quiet():
-        warnings.filterwarnings("ignore", ".*(LeafSpec|available but not used)")
+        warnings.filterwarnings("ignore", ".*(LeafSpec|available but not used|have no `val)")
         yield

@@ -16,7 +16,7 @@ from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.engine.stage_recipe import Budget, Recipe, changes, refuse_weight_callbacks
 from lightning_unlearn.engine.stage_replay import Replay, sharded
 from lightning_unlearn.engine.stage_trainer import StageTrainer
-from lightning_unlearn.errors import UnlearningError, check_count
+from lightning_unlearn.errors import UnlearningError, check_count, first_few
 from lightning_unlearn.records.history import History
 from lightning_unlearn.records.idsets import Ids, name_some, without
 from lightning_unlearn.store.tensors import digest
@@ -96,8 +96,11 @@ class SISA(UnlearningCallback):
             "The members' code, the data set's code and the retained rows are as they were in `fit`.",
             *caveats,
         ]
-        if sharded(run.model).public_names():
+        model = sharded(run.model)
+        if model.public_names():
             run.assumptions.append("The frozen network that the members share has never seen the data.")
+        if outside := [n for n in run.before.each if n.partition(".")[0] not in ("members", "backbone", "active")]:
+            run.assumptions.append(f"No stage trains {first_few(outside)}, which were not fitted on the data either.")
         if self.likelihood is not None:
             run.assumptions.append("No id's `likelihood` was worked out from other ids' rows.")
         recipe = plan.recipe

@@ -85,9 +85,10 @@ class LinearProbe(LightningModule):
         names = ("num_features", "num_classes", "feature_norm", "expansion", "seed")
         return {name: getattr(self, name) for name in names}
 
-    def public_names(self) -> list[str]:
-        """The tensors that never see the data: the backbone's and the expansion's."""
-        return [name for name in named_state(self) if name.startswith("backbone.") or name == "projection"]
+    def public_names(self, names: Iterable[str] | None = None) -> list[str]:
+        """The tensors that never see the data, the backbone's and the expansion's, among `names` or among all."""
+        names = named_state(self) if names is None else names
+        return [name for name in names if name.startswith("backbone.") or name == "projection"]
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -143,7 +144,8 @@ class LinearProbe(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stamp = Stamp.of(checkpoint)
         if stamp is not None:
-            files, folders = [_LOADING.get()], [stamp.folder]
+            files = [_LOADING.get()]
+            folders: list[Any] = [stamp.folder]
             with suppress(RuntimeError):  # there is no Trainer
                 files.append(self.trainer.ckpt_path)
                 folders += [getattr(callback, "given_dirpath", None) for callback in self.trainer.callbacks]  # type: ignore[attr-defined]

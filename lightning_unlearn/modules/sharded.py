@@ -40,7 +40,7 @@ class ShardedModule(LightningModule):
 
     Attributes:
         members: The members, by shard.
-        active: Which members had rows to train on. The others take no part in a prediction.
+        active: Which members had rows to train on. The others take no part in a prediction, unless there is none.
     """
 
     active: Tensor
@@ -81,7 +81,7 @@ class ShardedModule(LightningModule):
         if problem := _sharing_problem(members[0], self.shared):
             raise ValueError(problem)
         self.members = nn.ModuleList(members[: self.shards])
-        self.register_buffer("active", torch.ones(self.shards, dtype=torch.bool))
+        self.register_buffer("active", torch.zeros(self.shards, dtype=torch.bool))
         for hook in _BATCH_HOOKS:  # such as normalising on the device
             if is_overridden(hook, members[0]) and not is_overridden(hook, self):
                 setattr(self, hook, getattr(members[0], hook))
@@ -106,8 +106,8 @@ class ShardedModule(LightningModule):
         return {name: value.detach() if isinstance(value, Tensor) else value for name, value in state.items()}
 
     def reset_parameters(self) -> None:
-        """Let every member take part, as before any training."""
-        self.active.fill_(True)
+        """Count no member as trained."""
+        self.active.fill_(False)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -229,7 +229,7 @@ def test_certified_removal_charges_at_least_the_gradient_that_it_leaves(tmp_path
 
 
 def test_certified_removal_stores_no_secret_and_keeps_its_settings(tmp_path, draws):
-    trainer, model = fit(CertifiedRemoval(**TARGET, noise_seed=3, dirpath=tmp_path / "a"), *blobs(features=199))
+    _, model = fit(CertifiedRemoval(**TARGET, noise_seed=3, dirpath=tmp_path / "a"), *blobs(features=199))
     tilt = draws[0][1]
     assert tilt.std() == pytest.approx(120 * 1e-4 / 4, rel=0.1)
     for needle in (tilt[0, :2].numpy().tobytes(), (tilt[0, :2] / 120).numpy().tobytes()):

@@ -12,6 +12,7 @@ from lightning_unlearn import SISA, ShardedModule
 from lightning_unlearn.data.ids import as_ids
 from lightning_unlearn.data.shards import place
 from lightning_unlearn.store.tensors import named_state
+from tests.support import trainer_for
 
 SHARDS, SLICES = 2, 3
 NAMES = [f"p{number}" for number in range(48)]
@@ -65,9 +66,7 @@ def loader(names=NAMES, **options):
 
 def trainer(folder, sisa=None, callbacks=(), **options):
     method = SISA(**{"slices": SLICES, "ids": "names", "threads": 1, "dirpath": folder / "lineage"} | (sisa or {}))
-    quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
-    settings = {"max_epochs": 2, "accelerator": "cpu", "devices": 1, "default_root_dir": folder} | quiet
-    return L.Trainer(callbacks=[method, *callbacks], **settings | options)
+    return trainer_for(method, *callbacks, default_root_dir=folder, **options)
 
 
 def fit(folder, data=None, factory=Member, shards=SHARDS, sisa=None, **options):

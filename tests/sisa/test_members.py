@@ -150,6 +150,24 @@ def test_a_shared_layer_that_learns_is_caught(tmp_path):
     assert not stage_files(tmp_path)
 
 
+def test_tensors_outside_the_members_are_listed_as_an_assumption(tmp_path):
+    model, fitted = ShardedModule(Member, 2), trainer(tmp_path)
+    model.temperature = nn.Parameter(torch.ones(()))
+    fitted.fit(model, loader())
+    assert any("No stage trains 'temperature'" in sentence for sentence in fitted.unlearn(["p0"]).assumptions)
+
+
+def test_a_scheduler_that_needs_validation_is_explained(tmp_path):
+    class Plateau(Member):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters())
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+            return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "val_loss"}
+
+    with pytest.raises(Exception, match="stages do not validate"):
+        fit(tmp_path, factory=Plateau)
+
+
 def test_dict_batches_and_results(tmp_path):
     class Keyed(nn.Linear):
         def forward(self, values):

@@ -1,7 +1,6 @@
 """Damaged files, failures and real kills cost some stages, and never change the result."""
 
 import errno
-import multiprocessing
 import os
 import shutil
 import signal
@@ -10,8 +9,10 @@ from pathlib import Path
 import pytest
 
 from lightning_unlearn import ShardedModule, UnlearningError
+from lightning_unlearn.records.ledger import Ledger
 from lightning_unlearn.records.lineage import Lineage
 from tests.sisa.common import Member, bits, cost, fit, loader, placed, stage_files, trainer, without
+from tests.support import in_child
 
 EARLY, LATE = placed(0, 0)[:1], placed(0, 2)[:1]
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -96,18 +97,15 @@ def killed(work, owner, name, call):
         original, calls = getattr(owner, name), iter(range(call - 1))
 
         def watched(subject, *args, **kwargs):
-            counts = owner is not Path or subject.suffix == (".pt" if name == "unlink" else ".partial")
-            if counts and (owner is not Path or "stage-" in subject.name) and next(calls, None) is None:
+            other_file = owner is Path and not (subject.name.startswith("stage-") and subject.exists())
+            if not other_file and next(calls, None) is None:
                 os.kill(os.getpid(), signal.SIGKILL)
             return original(subject, *args, **kwargs)
 
         setattr(owner, name, watched)
         work()
 
-    process = multiprocessing.get_context("fork").Process(target=child)
-    process.start()
-    process.join()
-    assert process.exitcode == -signal.SIGKILL
+    assert in_child(child) == -signal.SIGKILL
 
 
 @forks
@@ -137,7 +135,7 @@ def test_a_request_after_a_killed_fit_finishes_the_training(clean, tmp_path):
         ((Member, "training_step", 2), 3),
         ((Path, "replace", 2), 2),
         ((Member, "on_train_end", 3), 1),
-        ((type(Lineage(Path()).ledger), "commit", 1), 0),
+        ((Ledger, "commit", 1), 0),
         ((Path, "unlink", 2), None),
     ],
 )

@@ -9,6 +9,7 @@ from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.modules.sharded import ShardedModule
 from lightning_unlearn.modules.unlearnable import UnlearnableModule
 from tests.sisa.common import Member, loader
+from tests.support import trainer_for
 
 INPUTS = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
 LABELS = (INPUTS[:, 0] > 0).long()
@@ -22,21 +23,17 @@ def outputs_of(model):
     return torch.stack([member(INPUTS) for member in model.members]).detach()
 
 
-def plain_trainer(**options):
-    return L.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False, enable_checkpointing=False, **options)
-
-
 def validate(model, targets):
-    return plain_trainer().validate(model, DataLoader(TensorDataset(INPUTS, targets), 5), verbose=False)[0]
+    return trainer_for().validate(model, DataLoader(TensorDataset(INPUTS, targets), 5), verbose=False)[0]
 
 
 def test_probabilities_are_averaged():
     model = ShardedModule(linear(3), 3)
     mean = outputs_of(model).softmax(2).mean(0)
-    torch.testing.assert_close(torch.cat(plain_trainer().predict(model, DataLoader(INPUTS, 5))), mean)
+    torch.testing.assert_close(torch.cat(trainer_for().predict(model, DataLoader(INPUTS, 5))), mean)
     loss, accuracy = functional.nll_loss(mean.log(), LABELS), (mean.argmax(1) == LABELS).float().mean()
     assert validate(model, LABELS) == pytest.approx({"val_loss": loss.item(), "val_acc": accuracy.item()})
-    tested = plain_trainer().test(model, DataLoader(TensorDataset(INPUTS, LABELS), 12), verbose=False)[0]
+    tested = trainer_for().test(model, DataLoader(TensorDataset(INPUTS, LABELS), 12), verbose=False)[0]
     assert tested["test_acc"] == pytest.approx(accuracy.item())
 
 
@@ -73,7 +70,7 @@ def test_an_aggregate_of_ones_own_may_need_a_loss():
 
 def test_an_inactive_member_has_no_say():
     model = ShardedModule(linear(3), 3)
-    model.active[1] = False
+    model.active[[0, 2]] = True
     torch.testing.assert_close(model(INPUTS), outputs_of(model)[[0, 2]].softmax(2).mean(0))
 
 
@@ -95,13 +92,13 @@ def test_a_members_batch_hooks_apply_to_the_ensemble():
             return batch if self.trainer.training else batch * 3
 
     model = ShardedModule(Normalising, 2).eval()
-    torch.testing.assert_close(plain_trainer().predict(model, DataLoader(INPUTS, 12))[0], model(INPUTS * 3))
+    torch.testing.assert_close(trainer_for().predict(model, DataLoader(INPUTS, 12))[0], model(INPUTS * 3))
 
 
 def test_without_sisa_every_member_trains_on_all_rows():
     model = ShardedModule(Member, 3)
     before = [member.net[0].weight.clone() for member in model.members]
-    plain_trainer(max_epochs=1).fit(model, loader())
+    trainer_for(max_epochs=1).fit(model, loader())
     for member, weight in zip(model.members, before, strict=True):
         assert member.seen == 48
         assert not torch.equal(member.net[0].weight, weight)
