@@ -2,5 +2,7 @@
 
 from lightning_unlearn.accounting.accountant import RenyiAccountant
 from lightning_unlearn.accounting.iterations import GradientClipping
+from lightning_unlearn.accounting.langevin import ConvexLangevin
+from lightning_unlearn.accounting.sampled import SampledGaussian
 
-__all__ = ["GradientClipping", "RenyiAccountant"]
+__all__ = ["ConvexLangevin", "GradientClipping", "RenyiAccountant", "SampledGaussian"]
