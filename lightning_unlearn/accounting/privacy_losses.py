@@ -71,7 +71,7 @@ def composed_epsilon(parts: Sequence[tuple[int, Losses]], delta: float) -> float
 
 def _finite_epsilon(parts: Sequence[tuple[int, Losses]], delta: float) -> float:
     spacing = parts[0][1].spacing
-    slopes = 2.0 ** np.arange(-26, 3) / spacing
+    slopes = 2.0 ** np.arange(-26, 2, 0.5) / spacing
 
     def cumulant(slope: float) -> float:
         return sum(count * part.tilted(slope)[1] for count, part in parts)
@@ -88,7 +88,7 @@ def _finite_epsilon(parts: Sequence[tuple[int, Losses]], delta: float) -> float:
         return sign * reach(best), float(slopes[best])
 
     ceiling, slope = chernoff(0.0, 1, math.log(delta))
-    slope /= 2  # a bounded loss drives the best slope far up, where only the very end of the tail would be left
+    slope *= 0.8  # ε lies a little below the Chernoff bound
     low, high = (chernoff(slope, sign, _LOG_OUTSIDE)[0] for sign in (-1, 1))
     first = math.floor(low / spacing)
     size = 1 << (math.ceil(high / spacing) - first + 1).bit_length()

@@ -77,7 +77,9 @@ class SampledGaussian:
         return backward[0 if meets(0) else least_count(meets, 1, len(backward) - 1) or -1]
 
 
-def capacity(sample_rate: float, steps: int, rows: int, *, epsilon: float, delta: float, noise_multiplier: float) -> int:
+def capacity(
+    sample_rate: float, steps: int, rows: int, *, epsilon: float, delta: float, noise_multiplier: float
+) -> int:
     """The most of its `rows` that a run can forget within (ε, δ)."""
 
     def exceeds(forgotten: int) -> bool:

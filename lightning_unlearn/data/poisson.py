@@ -1,0 +1,86 @@
+"""Batches that hold each row independently and secretly, which is what amplifies privacy."""
+
+import hashlib
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lightning_unlearn.data.ids import Indices
+from lightning_unlearn.data.rows import Rows
+
+
+def poisson_draw(key: bytes, count: int, rate: float) -> Indices:
+    """Each of `range(count)` with chance `rate`, by geometric gaps from a cryptographic stream."""
+    if rate == 1:
+        return np.arange(count)
+    size = int(2 * count * rate) + 16
+    while True:  # a longer read of the stream starts with the shorter one, so trying again biases nothing
+        words = np.frombuffer(hashlib.shake_256(key).digest(8 * size), "<u8")
+        gaps = np.floor(np.log(((words >> 11) + 1) * 2.0**-53) / math.log1p(-rate)) + 1
+        places = np.cumsum(gaps) - 1
+        if places[-1] >= count:
+            return places[places < count].astype(np.int64)
+        size *= 2
+
+
+@dataclass
+class PoissonSampler:
+    """One rank's share of the batches of `steps` steps an epoch.
+
+    Under gradient accumulation, a step's `groups` batches draw from disjoint rows. Any `groups` successive batches,
+    wherever a resumed epoch starts, then hold each row once with chance `rate`, and fewer batches hold less.
+    Every rank makes the same draw and takes a part, so the steps do not depend on the number of ranks.
+    """
+
+    rows: int
+    rate: float
+    steps: int
+    key: bytes = field(repr=False)
+    groups: int = 1
+    rank: int = 0
+    ranks: int = 1
+    epochs: int = 0
+    sizes: deque[int] = field(default_factory=deque)  # of the batches drawn and not yet trained on
+
+    def __len__(self) -> int:
+        return self.steps * self.groups
+
+    def __iter__(self) -> Iterator[list[int]]:
+        # Workers draw ahead. With a key for each epoch and batch, how far they got changes no later draw.
+        self.sizes.clear()
+        for number in range(len(self)):
+            group, key = number % self.groups, self.key + f"{self.epochs} {number}".encode()
+            drawn = group + self.groups * poisson_draw(key, len(range(group, self.rows, self.groups)), self.rate)
+            share = drawn[self.rank :: self.ranks]
+            self.sizes.append(len(share))
+            yield share.tolist() or [0]  # a module cannot take an empty batch; this row's gradient is dropped
+
+
+class PoissonLoader:
+    """Serves a `PoissonSampler`'s batches. It is no DataLoader, so Lightning does not shard it again.
+
+    Attributes:
+        size: How many rows were drawn for the batch that was served last. If 0, it holds one stand-in.
+        served: How many batches were served.
+    """
+
+    def __init__(self, rows: Rows, sampler: PoissonSampler) -> None:
+        self.rows, self.sampler = rows, sampler
+        self.size = self.served = 0
+        self._loader = rows.loader(batch_sampler=sampler, in_order=True)
+        self._epochs = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.sampler.epochs = next(self._epochs)
+        for batch in self._loader:
+            self.size = self.sampler.sizes.popleft()
+            self.served += 1
+            yield batch

@@ -1,0 +1,165 @@
+"""Each row's gradient through Opacus, and their clipped sum."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from opacus.grad_sample import GradSampleHooks
+from opacus.grad_sample.functorch import ft_compute_per_sample_gradient, prepare_layer
+from opacus.layers import DPGRU, DPLSTM, DPRNN
+from torch import Tensor, nn
+
+from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.mechanisms.clipping import clip_factor, working_device
+
+# Squares are summed in the gradient's own type over one block, and in float64 across blocks. At worst, a float32 sum
+# of 2¹¹ squares gives a norm that is short by 2⁻¹⁴, and the clip leaves twice that for each of two factors.
+_BLOCK = 1 << 11
+_MARGIN = 1 - 2.0**-12
+_UNDERFLOW = 1e-15
+
+
+class Outer(NamedTuple):
+    """A linear layer's gradients by row, left as factors: row i's is the outer product of `left[i]` and `right[i]`."""
+
+    left: Tensor
+    right: Tensor
+
+
+ByRow = Tensor | Outer
+
+
+def dense(rows: ByRow) -> Tensor:
+    """One gradient for each row, along the first dimension."""
+    return rows.left[:, :, None] * rows.right[:, None] if isinstance(rows, Outer) else rows
+
+
+def trained_layers(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The layers that own a trainable parameter. Opacus takes one that it has no rule for as a whole."""
+    owns = any(parameter.requires_grad for parameter in module.parameters(recurse=False))
+    if owns and type(module) not in (DPRNN, DPLSTM, DPGRU):  # these only lend their cells' parameters a name
+        yield name, module
+        if type(module) not in GradSampleHooks.GRAD_SAMPLERS:
+            return
+    for child_name, child in module.named_children():
+        yield from trained_layers(child, f"{name}.{child_name}".lstrip("."))
+
+
+class RowGradients:
+    """Collects each row's share of the gradient, by Opacus's rule for each layer, until `remove()`.
+
+    Opacus's own module hooks forbid a later in-place operation, such as a ResNet's, and fail on a layer in eval mode.
+    These listen on each layer's output tensor.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.parameters = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
+        self._layers = {layer: name for name, layer in trained_layers(module)}
+        self._found: dict[Tensor, ByRow] = {}
+        self._rows = 0
+        for layer in self._layers:
+            if type(layer) not in GradSampleHooks.GRAD_SAMPLERS:
+                prepare_layer(layer)
+        self._handles = [layer.register_forward_hook(self._listen) for layer in self._layers]
+
+    def remove(self) -> None:
+        """Leave the module as it was."""
+        for handle, layer in zip(self._handles, self._layers, strict=True):
+            handle.remove()
+            vars(layer).pop("ft_compute_sample_grad", None)
+
+    def expect(self, rows: int) -> None:
+        """Collect from the next passes, over a batch of that many rows. With 0, collect nothing."""
+        self._rows, self._found = rows, {}
+
+    def take(self) -> list[ByRow | None]:
+        """For each parameter, the terms of its gradient by row, or `None` if it took no part."""
+        found = [self._found.get(parameter) for parameter in self.parameters.values()]
+        self.expect(0)
+        return found
+
+    def _listen(self, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
+        if not (self._rows and isinstance(output, Tensor) and output.requires_grad):
+            return output
+        if output._base is not None:  # changing a view in place would drop its hook
+            output = output.clone()
+        output.register_hook(partial(self._collect, layer, [value.detach() for value in inputs]))
+        return output
+
+    @torch.no_grad()
+    def _collect(self, layer: nn.Module, inputs: list[Tensor], backprops: Tensor) -> None:
+        if len(backprops) != self._rows:
+            raise UnlearningError(
+                f"The layer {self._layers[layer]!r} put out a tensor of shape {tuple(backprops.shape)} for a batch of "
+                f"{self._rows} rows, so its gradient cannot be clipped row by row. Keep the batch as the first "
+                "dimension of every trainable layer's input, and expand shared inputs, such as positions, to it."
+            )
+        for parameter, rows in _by_row(layer, inputs, backprops).items():
+            self._found[parameter] = dense(self._found[parameter]) + dense(rows) if parameter in self._found else rows
+
+
+def _by_row(layer: nn.Module, inputs: list[Tensor], backprops: Tensor) -> dict[Tensor, ByRow]:
+    if type(layer) is nn.Linear and backprops.ndim == 2:  # spares a copy of the weights for every row
+        left, right = backprops.to(layer.weight.dtype), inputs[0].to(layer.weight.dtype)
+        return {layer.weight: Outer(left, right), layer.bias: left}
+    rule = GradSampleHooks.GRAD_SAMPLERS.get(type(layer), ft_compute_per_sample_gradient)
+    # Autocast may have run the layer in another type than that of its inputs.
+    inputs = [value.to(backprops.dtype) if value.is_floating_point() else value for value in inputs]
+    return {parameter: rows.to(parameter.dtype) for parameter, rows in rule(layer, inputs, backprops).items()}
+
+
+def row_norms(gradients: Sequence[ByRow]) -> Tensor:
+    """The norm of each row's gradient over all the parameters, in float64."""
+    parts = []
+    for gradient in gradients:
+        if isinstance(gradient, Outer):
+            parts.append((row_norms([gradient.left]) * row_norms([gradient.right]))[:, None])
+            continue
+        flat = gradient.reshape(len(gradient), -1)
+        whole = flat.shape[1] // _BLOCK * _BLOCK
+        if whole:
+            parts.append(torch.linalg.vector_norm(flat[:, :whole].unflatten(1, (-1, _BLOCK)), dim=2))
+        parts.append(torch.linalg.vector_norm(flat[:, whole:], dim=1, keepdim=True))
+    blocks = torch.cat([part.to(working_device(part.device)).double() for part in parts], dim=1)
+    # Squares below float32's range vanish. A factor's may, while the other factor makes the product large.
+    norms: Tensor = torch.linalg.vector_norm(blocks, dim=1) + _UNDERFLOW
+    return norms
+
+
+@torch.no_grad()
+def add_clipped_(totals: Sequence[Tensor], gradients: Sequence[ByRow | None], clip: float, scale: float) -> None:
+    """Add each row's gradient, times `scale` and clipped to norm `clip`. A row with NaN or infinity adds nothing."""
+    pairs = [(total, rows) for total, rows in zip(totals, gradients, strict=True) if rows is not None]
+    if not pairs:
+        return
+    factors = scale * clip_factor(scale * row_norms([rows for _, rows in pairs]), _MARGIN * clip)
+    maybe_broken = factors.is_cuda or not factors.all()  # asking would stall a CUDA device
+
+    def finite(values: Tensor) -> Tensor:
+        return values.nan_to_num(0.0, 0.0, 0.0) if maybe_broken else values
+
+    with _full_precision(totals[0].device):
+        for total, rows in pairs:
+            weights = factors.to(total.dtype).to(total.device)
+            if isinstance(rows, Outer):
+                total.addmm_(finite(rows.left).T * weights, finite(rows.right))
+            else:
+                total.view(-1).addmv_(finite(rows).reshape(len(rows), -1).T, weights)
+
+
+@contextmanager
+def _full_precision(device: torch.device) -> Iterator[None]:
+    """TF32 or bfloat16 products could round a clipped row past the clip."""
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    if hasattr(backend, "matmul") and hasattr(backend.matmul, "fp32_precision"):  # since torch 2.9
+        restore = partial(setattr, backend.matmul, "fp32_precision", backend.matmul.fp32_precision)
+        backend.matmul.fp32_precision = "ieee"
+    else:
+        restore = partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        restore()
