@@ -10,9 +10,12 @@ import numpy as np
 
 from lightning_unlearn.accounting.accountant import RenyiAccountant
 from lightning_unlearn.accounting.iterations import MAX_STEPS, Contraction, check_steps
+from lightning_unlearn.accounting.losses import LOSSES
 from lightning_unlearn.accounting.search import boundary, least_count
 from lightning_unlearn.accounting.stretches import Stretches, as_stretches, length
 from lightning_unlearn.errors import UnlearningError, check_count, check_number
+
+HEAD_WEIGHT_DECAY = 1e-3
 
 
 def noise_scale_at(temperature: float, lr: float) -> float:
@@ -112,6 +115,18 @@ class ConvexLangevin:
             unsafe=1e-50,
             tolerance=1e-9,
         )
+
+
+def head_chain(
+    outputs: int, rows: int, train_steps: int, forgotten: int, weight_decay: float | None, lr: float | None
+) -> ConvexLangevin:
+    """The chain of a linear head on unit rows, by default with η = 1/L."""
+    loss = LOSSES["logistic" if outputs == 1 else "softmax"]
+    decay = check_number("weight_decay", HEAD_WEIGHT_DECAY if weight_decay is None else weight_decay)
+    if forgotten >= rows:
+        raise ValueError(f"Expecting to forget {forgotten:,} of {rows:,} rows leaves none to train on.")
+    smoothness = loss.smoothness + decay
+    return ConvexLangevin(lr or 1 / smoothness, decay, smoothness, loss.gradient, train_steps, rows, forgotten)
 
 
 @dataclass(frozen=True)

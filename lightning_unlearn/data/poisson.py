@@ -66,12 +66,11 @@ class PoissonLoader:
 
     Attributes:
         size: How many rows were drawn for the batch that was served last. If 0, it holds one stand-in.
-        served: How many batches were served.
     """
 
     def __init__(self, rows: Rows, sampler: PoissonSampler) -> None:
         self.rows, self.sampler = rows, sampler
-        self.size = self.served = 0
+        self.size = self._unclaimed = 0
         self._loader = rows.loader(batch_sampler=sampler, in_order=True)
         self._epochs = itertools.count()
 
@@ -82,5 +81,10 @@ class PoissonLoader:
         self.sampler.epochs = next(self._epochs)
         for batch in self._loader:
             self.size = self.sampler.sizes.popleft()
-            self.served += 1
+            self._unclaimed += 1
             yield batch
+
+    def claim(self) -> bool:
+        """Whether exactly one batch was served since the last call, so that `size` is that of the batch in hand."""
+        served, self._unclaimed = self._unclaimed, 0
+        return served == 1

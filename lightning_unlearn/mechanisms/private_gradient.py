@@ -53,6 +53,9 @@ class PrivateGradient:
             sum_over_ranks(flat)
         self._noise.add_(self._flat, self._deviation)  # once, after the sum, so the number of ranks does not enter
         for parameter, total in zip(self.rows.parameters.values(), self._totals, strict=True):
+            if not parameter.requires_grad:  # frozen since
+                parameter.grad = None
+                continue
             if parameter.grad is None or parameter.grad.is_sparse:
                 parameter.grad = torch.empty_like(parameter)
             torch.div(total, self._normaliser, out=parameter.grad)

@@ -68,6 +68,7 @@ def check_rows_apart(module: nn.Module, gradients: RowGradients, loss: Loss, cou
         gradients.expect(len(places))
         with _NoClassWeights():
             value = loss(places, seed)
+        gradients.expect(len(places))  # drops the backward passes that the loss itself took, as for adversarial inputs
         totals = torch.autograd.grad(value, list(gradients.parameters.values()), allow_unused=True)
         found = [
             tensor.new_zeros(len(places), *tensor.shape) if rows is None else dense(rows)

@@ -1,0 +1,138 @@
+"""Makes the steps of a Lightning loop those of DP-SGD, and stops a loop that strays from them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_unlearn.data.poisson import PoissonLoader
+from lightning_unlearn.engine.ranks import Ranks
+from lightning_unlearn.engine.row_probe import probe_training_step
+from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.mechanisms.private_gradient import PrivateGradient
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """One step: rows are drawn with chance q, and the optimizer gets (Σ clip(gᵢ, C) + σC·Z) / `normaliser`."""
+
+    sample_rate: float
+    normaliser: float
+    grad_clip: float
+    noise_multiplier: float
+
+
+class PrivateSteps(Callback):
+    """It belongs first among the callbacks, so that the others see only the noised gradient when the optimizer steps.
+
+    Args:
+        loader: The one that the loop reads.
+        key: Of the noise, and the same on every rank.
+        after_step: Is given the number of steps so far, once the weights have moved.
+        on_checkpoint: Likewise, before the Trainer writes a checkpoint.
+    """
+
+    def __init__(
+        self,
+        sampling: Sampling,
+        loader: PoissonLoader,
+        ranks: Ranks,
+        key: bytes,
+        after_step: Callable[[int], None],
+        on_checkpoint: Callable[[int], None] | None = None,
+    ) -> None:
+        self.steps = 0
+        self.loader = loader
+        self._sampling, self._ranks, self._key = sampling, ranks, key
+        self._after_step, self._on_checkpoint = after_step, on_checkpoint
+        self._gradient: PrivateGradient | None = None
+        self._batches = 0  # since the last step
+        self._reported = self._first_step = 0
+
+    def close(self) -> None:
+        """Take the hooks off the model."""
+        if self._gradient is not None:
+            self._gradient.rows.remove()
+        self._gradient = None
+
+    @property
+    def _open(self) -> PrivateGradient:
+        if self._gradient is None:
+            raise UnlearningError("A backward pass or an optimizer step came from outside Lightning's training loop.")
+        return self._gradient
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._batches:  # an epoch was left in mid-step, and its rows could be drawn again for the same step
+            self._open.clear()
+            self._batches = 0
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._gradient is None:  # as late as this, the module has set up what its `training_step` needs
+            self._attach(trainer, pl_module)
+        self._batches += 1
+        if not self.loader.claim():
+            raise UnlearningError(
+                "Training is not reading its Poisson batches one at a time, so the accounting would not hold. Remove "
+                "whatever replaces or prefetches the Trainer's training data."
+            )
+        if not trainer.accumulate_grad_batches == self.loader.sampler.groups >= self._batches:
+            raise UnlearningError(
+                "The number of batches in a step has changed, and with it each row's chance to be drawn. Keep "
+                "`accumulate_grad_batches` constant, and let the optimizer step when Lightning asks."
+            )
+        self._open.rows.expect(self.loader.size)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        self._open.rows.expect(self.loader.size)  # drops any backward pass that `training_step` took by itself
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open.collect(scale=self.loader.size * trainer.accumulate_grad_batches)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        if not self._batches:
+            raise UnlearningError(
+                f"{type(optimizer).__name__} takes more than one gradient of a batch, and only one is accounted for. "
+                "Use an optimizer such as SGD or Adam."
+            )
+        for group in optimizer.param_groups:
+            if any(tensor.grad is not None and tensor not in self._covered for tensor in group["params"]):
+                raise UnlearningError(
+                    "The optimizer holds a parameter that was frozen, or not part of the module, when training began. "
+                    "Its gradient has no clip and no noise. Decide what is trainable before `fit`."
+                )
+        self._open.release(self._ranks.sum_)
+        self._batches = 0
+        self.steps += 1
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._open.rows.expect(0)
+        if trainer.global_step - self._first_step != self.steps:
+            raise UnlearningError(
+                "The module's `optimizer_step` went around Lightning's optimizer, so the gradient had no noise. Call "
+                "`optimizer.step(closure=optimizer_closure)` there, and start again from fresh weights."
+            )
+        if self._reported < self.steps:
+            self._reported = self.steps
+            self._after_step(self.steps)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # Weights that a refused step has moved are no part of the chain.
+        if self._on_checkpoint and (not self._gradient or trainer.global_step - self._first_step == self.steps):
+            self._on_checkpoint(self.steps)
+
+    def _attach(self, trainer: Trainer, model: LightningModule) -> None:
+        sampling = self._sampling
+        self._gradient = gradient = PrivateGradient(
+            model,
+            clip=sampling.grad_clip,
+            noise_multiplier=sampling.noise_multiplier,
+            normaliser=sampling.normaliser,
+            key=self._key,
+        )
+        self._covered = set(gradient.rows.parameters.values())
+        self._first_step = trainer.global_step - self.steps
+        self._ranks.together(lambda: probe_training_step(trainer, model, self.loader.rows, gradient.rows))

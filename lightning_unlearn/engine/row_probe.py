@@ -1,0 +1,88 @@
+"""Runs a module's own `training_step` on a few rows, to see that it keeps them apart."""
+
+import inspect
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.utilities.seed import isolate_rng
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_unlearn._lightning.probes import batch_on_device
+from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.mechanisms.row_checks import check_layers, check_rows_apart
+from lightning_unlearn.mechanisms.row_gradients import RowGradients
+
+_SAMPLE = 8
+
+
+def monitored(trainer: Trainer) -> list[str]:
+    """The metrics that can stop training or change its learning rate."""
+    names = [callback.monitor for callback in trainer.callbacks if isinstance(callback, EarlyStopping)]
+    return sorted({*names, *(config.monitor for config in trainer.lr_scheduler_configs if config.monitor)})
+
+
+def probe_training_step(trainer: Trainer, model: LightningModule, rows: Rows, gradients: RowGradients) -> None:
+    """Refuse a module in which a row can reach the weights other than through its own clipped gradient."""
+    check_layers(model)
+    places = np.unique(np.linspace(0, len(rows) - 1, _SAMPLE).astype(int)).tolist()
+    takes_index = len(inspect.signature(model.training_step).parameters) > 1
+    logged: set[str] = set()
+
+    def loss(picked: Sequence[int], seed: int) -> Tensor:
+        for seed_one in (torch.manual_seed, np.random.seed, random.seed):
+            seed_one(seed)
+        batch = batch_on_device(trainer, collate(picked))
+        with trainer.precision_plugin.train_step_context():
+            output = model.training_step(batch, 0) if takes_index else model.training_step(batch)
+        value = output.get("loss") if isinstance(output, Mapping) else output
+        if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
+            raise UnlearningError(f"`training_step` must return the mean loss of its batch, but gave {value!r:.80}.")
+        return value
+
+    own_log = vars(model).get("log")
+    vars(model)["log"] = lambda name, *_, **__: logged.add(name)
+    try:
+        with isolate_rng():
+            collate = _collator(rows, places)
+            check_rows_apart(model, gradients, loss, len(places), _tolerance(trainer))
+    finally:
+        vars(model).pop("log")
+        vars(model).update({"log": own_log} if own_log else {})
+        for module in model.modules():
+            if isinstance(module, Metric):
+                module.reset()
+    for name in monitored(trainer):
+        if {name, name.removesuffix("_epoch"), name.removesuffix("_step")} & logged:
+            raise UnlearningError(
+                f"Early stopping or a scheduler watches {name!r}, which `training_step` computes from the rows without "
+                "noise, so they would steer training outside the bound. Watch a metric of held-out data."
+            )
+
+
+def _collator(rows: Rows, places: list[int]) -> Callable[[Sequence[int]], Any]:
+    """Read each row once, since a data set may augment it from a generator of its own."""
+    dataset, collate = rows.dataset, rows.source.collate_fn
+    items = dataset.__getitems__(places)
+    if isinstance(items, list) and len(items) == len(places):
+        return lambda picked: collate([_copy(items[index]) for index in picked])
+    return lambda picked: collate(dataset.__getitems__([places[index] for index in picked]))  # it batches by itself
+
+
+def _copy(item: Any) -> Any:
+    """New containers and tensors, which collating may change. `deepcopy` would copy the data set behind a view."""
+    return apply_to_collection(item, Tensor, torch.clone, allow_frozen=True)
+
+
+def _tolerance(trainer: Trainer) -> float:
+    """How far rounding may move a row's gradient between two batches. CUDA convolutions use TF32 by default."""
+    if "16" in trainer.precision:
+        return 5e-2
+    return 1e-2 if trainer.strategy.root_device.type != "cpu" else 1e-3
