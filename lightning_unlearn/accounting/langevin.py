@@ -16,6 +16,9 @@ from lightning_unlearn.accounting.stretches import Stretches, as_stretches, leng
 from lightning_unlearn.errors import UnlearningError, check_count, check_number
 
 HEAD_WEIGHT_DECAY = 1e-3
+NETWORK_LR = 0.5
+NETWORK_CLIP = 1.0
+SNAPSHOTS = 16
 
 
 def noise_scale_at(temperature: float, lr: float) -> float:

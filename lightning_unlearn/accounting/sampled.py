@@ -92,6 +92,17 @@ def capacity(
     return (least_count(exceeds, beyond // 2 + 1, beyond) or beyond) - 1
 
 
+def epoch_steps(rows: int, batch_size: int) -> int:
+    """The steps of an epoch. As in Opacus, q is one over this, so that an epoch reads each row once on average."""
+    return -(-rows // batch_size)
+
+
+def snapshot_steps(steps: int, count: int) -> list[int]:
+    """At most `count` evenly spaced steps to go back to, the last among them. Step 0 is always kept besides."""
+    count = min(count, steps)
+    return [steps * index // count for index in range(1, count + 1)]
+
+
 def _unsampled_shift(stretches: Stretches) -> float:
     return math.sqrt(sum(steps * rows**2 for steps, rows in stretches))
 

@@ -1,25 +1,42 @@
-"""Work out the noise and the steps that a budget needs, before any training."""
+"""Compare the methods for a training and its expected requests, before any training."""
 
 import json
-import math
+import textwrap
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, fields
+from pathlib import Path
 
-from lightning_unlearn.accounting.bounds import gradient_clipping
-from lightning_unlearn.accounting.schedule import calibrate
-from lightning_unlearn.errors import UnlearningError, check_count
+from lightning_unlearn.accounting.plans import Plan, Workload, compare, recommend
+from lightning_unlearn.cli.plan_plot import plot
+from lightning_unlearn.errors import UnlearningError
 
 FORMAT_VERSION = 1
 _SCHEDULE = ("noise_level", "steps", "noise_scale", "model_clip", "grad_clip", "lr", "weight_decay")
+_DEFAULT = " (default: %(default)s)"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Declare the command's options."""
-    parser.add_argument("--epsilon", type=float, default=1.0, help="the target epsilon (default: %(default)s)")
-    parser.add_argument("--delta", type=float, default=1e-5, help="the target delta (default: %(default)s)")
-    parser.add_argument("--parameters", type=int, help="the model's number of trained values")
+    parser.add_argument("--epsilon", type=float, default=1.0, help="the target epsilon" + _DEFAULT)
+    parser.add_argument("--delta", type=float, default=1e-5, help="the target delta" + _DEFAULT)
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw epsilon against steps and noise, as .png or .svg")
+
+    group = parser.add_argument_group("The training and its requests")
+    group.add_argument("--rows", type=count, default=50_000, help="the training rows" + _DEFAULT)
+    group.add_argument("--parameters", type=count, default=1_000_000, help="the model's parameters" + _DEFAULT)
+    group.add_argument("--epochs", type=count, default=10, help="of one training" + _DEFAULT)
+    group.add_argument("--batch-size", type=count, default=256, help="rows in a step, over all ranks" + _DEFAULT)
+    group.add_argument("--requests", type=count, default=10, help="how many are expected" + _DEFAULT)
+    group.add_argument("--request-rows", type=count, default=1, help="the rows in each" + _DEFAULT)
+    group.add_argument("--trained", action="store_true", help="the model has been trained already, unprepared")
+
+    group = parser.add_argument_group("SISA and linear heads")
+    group.add_argument("--shards", type=count, default=8, help="the members of a ShardedModule" + _DEFAULT)
+    group.add_argument("--slices", type=count, default=4, help="the slices of a shard" + _DEFAULT)
+    group.add_argument("--features", type=count, help="those of a frozen backbone, if a linear head on one would do")
+    group.add_argument("--classes", type=count, default=10, help="the head's outputs" + _DEFAULT)
+    group.add_argument("--head-steps", type=count, default=1000, help="Langevin's training of a head" + _DEFAULT)
 
     group = parser.add_argument_group("NoisyFinetune", "Whatever is left out is solved for.")
     group.add_argument("--steps", type=int, help="the number of noisy steps, T")
@@ -27,44 +44,77 @@ def add_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--model-clip", type=float, help="the radius that the trained weights are clipped to")
     group.add_argument("--grad-clip", type=float, help="the radius that each gradient is clipped to")
     group.add_argument("--lr", type=float, help="the learning rate of the noisy steps")
-    group.add_argument("--weight-decay", type=float, default=0.0, help="their weight decay (default: %(default)s)")
+    group.add_argument("--weight-decay", type=float, default=0.0, help="their weight decay" + _DEFAULT)
     group.add_argument(
         "--noise-level",
         type=float,
         default=0.01,
-        help="the noise to aim for in the final weights; the callback takes it from the anchor (default: %(default)s)",
+        help="the noise to aim for in the final weights; the callback takes it from the anchor" + _DEFAULT,
     )
 
 
+def count(text: str) -> int:
+    """A whole number, which may be written as 1,281,167 or 25.6e6."""
+    number = float(text.replace(",", ""))
+    if not number.is_integer():
+        raise ValueError(text)
+    return int(number)
+
+
 def run(arguments: Namespace) -> int:
-    """Print the plan."""
+    """Print the plans."""
     try:
-        method = _noisy_finetune(arguments)
+        work = Workload(**{field.name: getattr(arguments, field.name) for field in fields(Workload)})
+        plans = compare(work, {name: getattr(arguments, name) for name in _SCHEDULE})
     except ValueError as error:
         raise UnlearningError(str(error)) from error
+    best, reason = recommend(plans)
+    if arguments.plot:
+        plot(work, plans, arguments.plot)
     if arguments.json:
-        target = {"epsilon": arguments.epsilon, "delta": arguments.delta}
-        print(json.dumps({"format_version": FORMAT_VERSION, **target, "methods": [method]}, indent=2))
-        return 0
-    print(f"{method['method']}: {method['kind']} at epsilon={arguments.epsilon:g}, delta={arguments.delta:g}")
-    for name, value in method["parameters"].items():
-        print(f"  {name:<14}{value:.6g}")
-    print(method["note"])
+        methods = [{name: value for name, value in vars(plan).items() if name != "curve"} for plan in plans]
+        choice = {"method": best.method, "model": best.model, "call": _call(best), "reason": reason}
+        report = {"format_version": FORMAT_VERSION, **asdict(work), "methods": methods, "recommended": choice}
+        print(json.dumps(report, indent=2))
+    else:
+        print(_text(work, plans), f"\nRecommended: {_call(best)}", _wrapped(reason, "  "), sep="\n")
     return 0
 
 
-def _noisy_finetune(arguments: Namespace) -> dict[str, Any]:
-    schedule = calibrate(arguments.epsilon, arguments.delta, **{name: getattr(arguments, name) for name in _SCHEDULE})
-    note = f"It needs no preparation and saves no training. Each weight ends with noise of {schedule.noise_level:.3g}."
-    if arguments.parameters is not None:
-        surviving = schedule.mu / (2 * math.sqrt(check_count("parameters", arguments.parameters)))
-        note += f" What survives of the old model is at most {surviving:.2g} of that noise."
-    return {
-        "method": "NoisyFinetune",
-        "kind": gradient_clipping.KIND,
-        "epsilon": gradient_clipping.epsilon(asdict(schedule), arguments.delta),
-        "noise_scale": schedule.noise_scale,
-        "steps": schedule.steps,
-        "parameters": asdict(schedule),
-        "note": note,
-    }
+def _text(work: Workload, plans: list[Plan]) -> str:
+    table = [("method", "kind", "s", "T", "cost", "capacity")]
+    notes: dict[str, list[str]] = {}
+    for plan in plans:
+        capacity = "-" if plan.kind == "empirical" else "any" if plan.capacity is None else f"{plan.capacity:,}"
+        figures = (_cell(plan.noise_scale, ".4g"), _cell(plan.steps, ","), _cell(plan.cost, ".3g"))
+        table.append((_label(plan), plan.kind, *figures, capacity))
+        note = plan.note if plan.cost is not None else ""
+        if plan.method == "NoisyFinetune":
+            note += " It has " + ", ".join(f"{name}={value:.6g}" for name, value in plan.parameters.items()) + "."
+        notes.setdefault(f"{note} {plan.obstacle or ''}".strip(), []).append(_label(plan))
+    return "\n".join(
+        [
+            f"{work.rows:,} rows, {work.parameters:,} parameters, {work.epochs:,} epochs in batches of "
+            f"{work.batch_size:,}; {work.requests:,} requests of {work.request_rows:,} "
+            f"row{'s' * (work.request_rows > 1)} at epsilon={work.epsilon:g}, delta={work.delta:g}\n",
+            *("{:<18}{:<12}{:>10}{:>12}{:>10}{:>10}".format(*row) for row in table),
+            "\ns: one step's noise. T: steps. cost: of a request, in retrainings. capacity: rows it can ever forget.\n",
+            *(_wrapped(f"{', '.join(names)}: {note}") for note, names in notes.items()),
+        ]
+    )
+
+
+def _label(plan: Plan) -> str:
+    return f"{plan.method} (probe)" if (plan.method, plan.model) == ("Langevin", "probe") else plan.method
+
+
+def _cell(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
+def _call(plan: Plan) -> str:
+    return f"{plan.method}({', '.join(f'{name}={value!r}' for name, value in plan.arguments.items())})"
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(text, 110, initial_indent=indent, subsequent_indent="  ")

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,6 +38,7 @@ class Chain:
         snapshots: In order. That of step 0 holds the whole model. No sampler or noise state is ever stored.
         known: From the digest of a checkpoint's weights to its step.
         idle: How many of the steps early stopping skipped.
+        finished: The latest fit ran to its end.
         assumptions: What the fits so far leave for each certificate.
     """
 
@@ -50,6 +51,7 @@ class Chain:
     snapshots: list[Snapshot] = field(default_factory=list)
     known: dict[str, int] = field(default_factory=dict)
     idle: int = 0
+    finished: bool = False
     assumptions: list[str] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
 
@@ -85,6 +87,15 @@ class Chain:
             self.snapshots = [snapshot for snapshot in self.snapshots if snapshot.step <= step]
             self.idle = 0
         self.stretches = as_stretches([*head(self.stretches, step), (max(step - self.steps, 0), rows)])
+
+    def idle_until(self, marks: list[int]) -> None:
+        """Count the steps up to the last of `marks` as taken, with the model of the latest snapshot standing still."""
+        if marks:
+            stopped, last = self.steps, self.snapshots[-1]
+            self.move_to(marks[-1], self.stretches[-1][1])
+            self.snapshots += [replace(last, step=step) for step in marks]
+            self.known |= {digest: self.steps for digest, step in self.known.items() if step == stopped}
+            self.idle += self.steps - stopped
 
     def assume(self, sentence: str) -> None:
         """Put a sentence on every later certificate."""

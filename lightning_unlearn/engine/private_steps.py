@@ -1,6 +1,5 @@
 """Makes the steps of a Lightning loop those of DP-SGD, and stops a loop that strays from them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,35 +26,38 @@ class Sampling:
 class PrivateSteps(Callback):
     """It belongs first among the callbacks, so that the others see only the noised gradient when the optimizer steps.
 
-    Args:
+    Attributes:
         loader: The one that the loop reads.
-        key: Of the noise, and the same on every rank.
-        after_step: Is given the number of steps so far, once the weights have moved.
-        on_checkpoint: Likewise, before the Trainer writes a checkpoint.
+        steps: How many gradients were released.
     """
 
-    def __init__(
-        self,
-        sampling: Sampling,
-        loader: PoissonLoader,
-        ranks: Ranks,
-        key: bytes,
-        after_step: Callable[[int], None],
-        on_checkpoint: Callable[[int], None] | None = None,
-    ) -> None:
-        self.steps = 0
-        self.loader = loader
-        self._sampling, self._ranks, self._key = sampling, ranks, key
-        self._after_step, self._on_checkpoint = after_step, on_checkpoint
-        self._gradient: PrivateGradient | None = None
-        self._batches = 0  # since the last step
-        self._reported = self._first_step = 0
+    loader: PoissonLoader
 
-    def close(self) -> None:
-        """Take the hooks off the model."""
+    def __init__(self, sampling: Sampling, ranks: Ranks, key: bytes) -> None:
+        self.steps = 0
+        self._sampling, self._ranks, self._key = sampling, ranks, key
+        self._gradient: PrivateGradient | None = None
+        self._covered: set[torch.Tensor] = set()
+        self._batches = 0  # since the last step
+        self._reported = 0
+        self._first_step: int | None = None
+
+    def before_steps(self) -> None:
+        """The first batch is about to be read."""
+
+    def after_step(self) -> None:
+        """The weights have moved."""
+
+    def in_step(self, trainer: Trainer) -> bool:
+        """Whether every step that the Trainer has taken was one of these."""
+        return self._first_step is None or trainer.global_step - self._first_step <= self.steps
+
+    def close(self, trainer: Trainer) -> None:
+        """Take the hooks off the model, and this callback off the Trainer."""
         if self._gradient is not None:
             self._gradient.rows.remove()
         self._gradient = None
+        trainer.callbacks = [other for other in trainer.callbacks if other is not self]  # type: ignore[attr-defined]
 
     @property
     def _open(self) -> PrivateGradient:
@@ -110,19 +112,14 @@ class PrivateSteps(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._open.rows.expect(0)
-        if trainer.global_step - self._first_step != self.steps:
+        if not self.in_step(trainer):
             raise UnlearningError(
                 "The module's `optimizer_step` went around Lightning's optimizer, so the gradient had no noise. Call "
                 "`optimizer.step(closure=optimizer_closure)` there, and start again from fresh weights."
             )
         if self._reported < self.steps:
             self._reported = self.steps
-            self._after_step(self.steps)
-
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        # Weights that a refused step has moved are no part of the chain.
-        if self._on_checkpoint and (not self._gradient or trainer.global_step - self._first_step == self.steps):
-            self._on_checkpoint(self.steps)
+            self.after_step()
 
     def _attach(self, trainer: Trainer, model: LightningModule) -> None:
         sampling = self._sampling
@@ -134,5 +131,6 @@ class PrivateSteps(Callback):
             key=self._key,
         )
         self._covered = set(gradient.rows.parameters.values())
-        self._first_step = trainer.global_step - self.steps
+        self._first_step = trainer.global_step
+        self.before_steps()
         self._ranks.together(lambda: probe_training_step(trainer, model, self.loader.rows, gradient.rows))

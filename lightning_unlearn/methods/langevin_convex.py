@@ -62,11 +62,11 @@ class ConvexChain(HeadMethod):
         chain = ConvexLangevin(**task.notes["chain"])
         return self._advance(task, task.load("iterate")["weight"], chain, task.notes["settings"], self._fit_steps)
 
-    def check_request(self, notes: Mapping[str, Any], outputs: int, removed: int) -> None:
-        self._request(notes, removed)
+    def check_request(self, notes: Mapping[str, Any], outputs: int, retained: int) -> None:
+        self._request(notes, retained)
 
     def unlearn_head(self, task: Task) -> Release:
-        chain, steps = self._request(task.notes, len(task.removed))
+        chain, steps = self._request(task.notes, len(task.rows))
         return self._advance(task, task.load("iterate")["weight"], chain, task.notes["settings"], steps)
 
     def _start(self, outputs: int, rows: int) -> tuple[ConvexLangevin, dict[str, Any]]:
@@ -87,10 +87,10 @@ class ConvexChain(HeadMethod):
         settings = {"temperature": temperature, "lr": expected.lr, "weight_decay": expected.strong_convexity}
         return replace(expected, num_forgotten=0), settings | {"radius": options.radius}
 
-    def _request(self, notes: Mapping[str, Any], removed: int) -> tuple[ConvexLangevin, int]:
-        """The chain with those rows counted as forgotten too, and the least steps that it needs."""
+    def _request(self, notes: Mapping[str, Any], retained: int) -> tuple[ConvexLangevin, int]:
+        """The chain with all but that many rows counted as forgotten, and the least steps that it needs."""
         chain = ConvexLangevin(**notes["chain"])
-        chain = replace(chain, num_forgotten=chain.num_forgotten + removed)
+        chain = replace(chain, num_forgotten=chain.num_samples - retained)
         noise_scale = noise_scale_at(notes["settings"]["temperature"], chain.lr)
         return chain, RenyiAccountant(chain).steps(epsilon=self.epsilon, delta=self.delta, noise_scale=noise_scale)
 

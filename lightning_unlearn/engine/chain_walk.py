@@ -1,0 +1,89 @@
+"""One run of private steps at the end of a chain: a fit, or a request's replay."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_unlearn.data.poisson import PoissonLoader, PoissonSampler
+from lightning_unlearn.engine.chain_store import Chain
+from lightning_unlearn.engine.private_checks import check_rows, check_untouched, untrained_digests
+from lightning_unlearn.engine.private_steps import PrivateSteps
+from lightning_unlearn.engine.run import Run
+from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.store.tensors import Digests
+
+
+class Walk(PrivateSteps):
+    """Adds its steps to `chain`, and keeps snapshots on the way.
+
+    Args:
+        eligible: How many of the lineage's rows are not forgotten. The run draws from no others.
+        marked: Whether to keep a snapshot at a step of the chain.
+        durable: Write each change to the ledger at once, as a fit must. A request commits them all at its end.
+    """
+
+    def __init__(
+        self, run: Run, chain: Chain, eligible: int, marked: Callable[[int], bool], seed: int | None, *, durable: bool
+    ) -> None:
+        self.run, self.chain, self.origin = run, chain, chain.steps
+        self._eligible, self._marked, self._durable = eligible, marked, durable
+        self._untrained: dict[str, str] = {}
+        self._loaders, self._batch_key = 0, run.noise_key(seed, "batches", self.origin)
+        super().__init__(chain.sampling, run.ranks, run.noise_key(seed, "noise", self.origin))
+
+    def new_loader(self, steps: int, groups: int) -> PoissonLoader:
+        """Batches for `steps` steps an epoch. No two loaders repeat a draw."""
+        rows, ranks, rate = check_rows(self.run), self.run.ranks, self.chain.sampling.sample_rate
+        self._loaders += 1
+        key = self._batch_key + self._loaders.to_bytes(8)
+        self.loader = PoissonLoader(rows, PoissonSampler(len(rows), rate, steps, key, groups, ranks.rank, ranks.size))
+        return self.loader
+
+    def before_steps(self) -> None:
+        self._untrained = untrained_digests(self.run.model, Digests.of(self.run.model))
+
+    def after_step(self) -> None:
+        marked = self._marked(self.origin + self.steps)
+        if marked or self.steps == 1:  # a buffer that takes in the rows is found at once
+            self.run.ranks.together(lambda: self.record(snapshot=marked))
+
+    def record(self, *, snapshot: bool) -> None:
+        """Note that the model stands at the end of the chain, and perhaps keep it. This talks to no other rank."""
+        run, chain = self.run, self.chain
+        chain.move_to(max(chain.steps, self.origin + self.steps), self._eligible)
+        try:
+            digests = Digests.of(run.model)
+            check_untouched(self._untrained, digests)
+            chain.known[digests.weights] = chain.steps
+            if snapshot:
+                chain.keep(run.lineage.state, run.model, digests, write=run.ranks.rank == 0)
+        finally:
+            self.save()
+
+    def save(self) -> None:
+        """In a fit, bring the ledger up to date, and then delete the snapshots that it no longer names."""
+        if not self._durable:
+            return
+        self.run.history.facts.state = state = self.chain.as_json()
+        if self.run.ranks.rank == 0:
+            self.run.lineage.ledger.update(state=state)
+            for path in self.chain.unnamed(self.run.lineage.state):
+                path.unlink()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._durable and self.run.ranks.rank == 0 and self.in_step(trainer):
+            with suppress(UnlearningError):  # such a checkpoint stays unknown, and so is never certified
+                self.record(snapshot=False)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """An interrupted fit is accounted as it ran, and the model in hand can go on from there."""
+        accounted = self.in_step(trainer)
+        self.close(trainer)
+        with suppress(UnlearningError, OSError, RuntimeError):  # the first error is the one to report
+            if not accounted:  # its weights stay unknown, and must not pass for a fresh start either
+                self.chain.move_to(max(self.chain.steps, self.origin + 1), self._eligible)
+                self.save()
+            elif self._durable and self.steps:
+                self.record(snapshot=True)
