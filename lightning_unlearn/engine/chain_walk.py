@@ -19,17 +19,27 @@ class Walk(PrivateSteps):
     """Adds its steps to `chain`, and keeps snapshots on the way.
 
     Args:
+        weights: The digest of those at the chain's end.
         eligible: How many of the lineage's rows are not forgotten. The run draws from no others.
         marked: Whether to keep a snapshot at a step of the chain.
         durable: Write each change to the ledger at once, as a fit must. A request commits them all at its end.
     """
 
     def __init__(
-        self, run: Run, chain: Chain, eligible: int, marked: Callable[[int], bool], seed: int | None, *, durable: bool
+        self,
+        run: Run,
+        chain: Chain,
+        *,
+        weights: str,
+        eligible: int,
+        marked: Callable[[int], bool],
+        seed: int | None,
+        durable: bool,
     ) -> None:
         self.run, self.chain, self.origin = run, chain, chain.steps
-        self._eligible, self._marked, self._durable = eligible, marked, durable
+        self._weights, self._eligible, self._marked, self._durable = weights, eligible, marked, durable
         self._untrained: dict[str, str] = {}
+        self._begun = False
         self._loaders, self._batch_key = 0, run.noise_key(seed, "batches", self.origin)
         super().__init__(chain.sampling, run.ranks, run.noise_key(seed, "noise", self.origin))
 
@@ -42,7 +52,16 @@ class Walk(PrivateSteps):
         return self.loader
 
     def before_steps(self) -> None:
-        self._untrained = untrained_digests(self.run.model, Digests.of(self.run.model))
+        chain, digests = self.chain, Digests.of(self.run.model)
+        self._untrained = untrained_digests(self.run.model, digests)
+        if self._durable and not self.origin:  # a new chain starts from whatever the module's hooks have loaded
+            self.record(snapshot=True)
+        elif digests.weights != self._weights:
+            raise UnlearningError(
+                f"The weights were replaced just before step {chain.steps + 1:,}, so their noise is unknown. Look for "
+                "a checkpoint being loaded in `on_fit_start` or `on_train_start`, and load it before `fit` instead."
+            )
+        self._begun = True
 
     def after_step(self) -> None:
         marked = self._marked(self.origin + self.steps)
@@ -73,7 +92,7 @@ class Walk(PrivateSteps):
                 path.unlink()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._durable and self.run.ranks.rank == 0 and self.in_step(trainer):
+        if self._durable and self._begun and self.run.ranks.rank == 0 and self.in_step(trainer):
             with suppress(UnlearningError):  # such a checkpoint stays unknown, and so is never certified
                 self.record(snapshot=False)
 

@@ -4,7 +4,6 @@ import inspect
 import math
 
 import numpy as np
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
@@ -27,8 +26,6 @@ def check_training(trainer: Trainer, model: LightningModule) -> None:
         raise UnlearningError("`16-mixed` skips steps depending on the rows. Use `bf16-mixed` or `32-true`.")
     if any(isinstance(callback, GradientAccumulationScheduler) for callback in trainer.callbacks):
         raise UnlearningError("A GradientAccumulationScheduler would change the sampling rate. Remove it.")
-    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers):
-        raise UnlearningError("LBFGS reads the loss without noise, many times a step. Use SGD or Adam.")
     check_layers(model)
 
 

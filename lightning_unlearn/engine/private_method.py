@@ -4,8 +4,10 @@ import os
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch.callbacks import EarlyStopping
 
 from lightning_unlearn.accounting.sampled import SampledGaussian, epoch_steps
@@ -27,7 +29,7 @@ _ALONE = (
     "A row's gradient depends on that row and the weights alone, and rows reach the model through nothing else. This "
     "was tested on a few rows only."
 )
-_SEEDED = "Training drew its noise and its batches from a fixed `noise_seed`, which nobody can know or guess."
+_SEEDED = "Earlier steps drew their noise and batches from a fixed `noise_seed`, which nobody can know or guess."
 _STOPPED = "Where training stopped short of its plan was not chosen by looking at the model or the rows."
 _REWOUND = "The earlier step that training was resumed from was not chosen by looking at later models or the rows."
 _REFERENCE = (
@@ -41,6 +43,7 @@ class PrivateMethod(UnlearningCallback):
 
     prepared = True
     syncs_gradients = True
+    reads_weights = False
     accepts_new_rows = False
 
     def __init__(
@@ -57,6 +60,10 @@ class PrivateMethod(UnlearningCallback):
         self.epsilon, self.delta = check_number("epsilon", epsilon), check_number("delta", delta, below=1)
         self.noise_seed = None if noise_seed is None else check_count("noise_seed", noise_seed, least=0)
         self._walk: Walk | None = None
+        self._end = 0  # the step of the chain at which the running fit is to stop
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_walk": None}
 
     @abstractmethod
     def new_chain(self, rows: int, steps_per_epoch: int, steps: int) -> Chain:
@@ -66,7 +73,7 @@ class PrivateMethod(UnlearningCallback):
     def check_chain(self, chain: Chain, rows: int) -> None:
         """Refuse to go on with a stored chain, on that many rows, under this callback's arguments."""
 
-    def foresee(self, chain: Chain, end: int, retained: int) -> None:
+    def foresee(self, chain: Chain, end: int) -> None:
         """A fit is about to take the chain to the step `end`."""
 
     def marked(self, chain: Chain, step: int) -> bool:
@@ -77,6 +84,8 @@ class PrivateMethod(UnlearningCallback):
 
     def check_fit(self, run: Run) -> None:
         trainer, rows = run.trainer, check_rows(run)
+        if self._walk is not None and self._walk.run is run:  # the loader is being rebuilt
+            return
         check_training(trainer, run.model)
         groups = trainer.accumulate_grad_batches
         chain, weights = Chain.of(run.history.facts.state), run.ranks.broadcast(run.before.weights)
@@ -94,7 +103,7 @@ class PrivateMethod(UnlearningCallback):
             if chain.known[weights] < chain.steps and chain.finished:
                 chain.assume(_REWOUND)
             chain.move_to(chain.known[weights], retained)
-        self._walk = self.walk(run, chain, retained, durable=True)
+        self._walk = self.walk(run, chain, retained, weights, durable=True)
 
     def train_loader(self, run: Run) -> Iterable[Any]:
         walk = self._current
@@ -102,24 +111,27 @@ class PrivateMethod(UnlearningCallback):
 
     def begin_fit(self, run: Run) -> None:
         trainer, walk = run.trainer, self._current
-        check_training(trainer, run.model)  # now with the optimizer
-        chain, retained = walk.chain, retained_rows(run, run.history.forgotten)
+        if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers):
+            raise UnlearningError("LBFGS reads the loss without noise, many times a step. Use SGD or Adam.")
+        chain = walk.chain
         stop = trainer_steps(trainer, chain.epoch_steps, trainer.accumulate_grad_batches)
         self._end = chain.steps + max(stop - trainer.global_step, 0)
-        self.foresee(chain, self._end, retained or len(check_rows(run)))
+        self.foresee(chain, self._end)
         if self.noise_seed is not None:
             chain.assume(_SEEDED)
         if names := monitored(trainer):
             chain.assume(f"What steered training, {first_few(names)}, was computed without the forgotten rows.")
         chain.finished = False
         run.ranks.broadcast_(named_tensors(run.model).values())
-        run.ranks.together(lambda: walk.record(snapshot=not chain.snapshots))
+        run.ranks.together(walk.save)
         trainer.callbacks = [walk, *trainer.callbacks]  # type: ignore[attr-defined]
 
     def end_fit(self, run: Run) -> None:
         trainer, walk = run.trainer, self._current
         chain, stopped, self._walk = walk.chain, walk.origin + walk.steps, None
         walk.close(trainer)
+        if not walk.steps:
+            return
         chain.finished = True
         run.ranks.together(lambda: walk.record(snapshot=True))
         if trainer.should_stop and any(isinstance(other, EarlyStopping) for other in trainer.callbacks):  # type: ignore[attr-defined]
@@ -134,9 +146,10 @@ class PrivateMethod(UnlearningCallback):
         first, *rest = chain.snapshots
         return [first, *(kept for kept in rest if kept.step == chain.steps or self.marked(chain, kept.step))]
 
-    def walk(self, run: Run, chain: Chain, retained: int, *, durable: bool) -> Walk:
+    def walk(self, run: Run, chain: Chain, retained: int, weights: str, *, durable: bool) -> Walk:
         """Steps at the end of the chain, for a fit or else a request."""
-        return Walk(run, chain, retained, lambda step: self.marked(chain, step), self.noise_seed, durable=durable)
+        marked, seed = partial(self.marked, chain), self.noise_seed
+        return Walk(run, chain, weights=weights, eligible=retained, marked=marked, seed=seed, durable=durable)
 
     @property
     def _current(self) -> Walk:
@@ -204,9 +217,9 @@ class PrivateMethod(UnlearningCallback):
         if (chain.snapshots[-1].step, chain.snapshots[-1].digest) != (chain.steps, digests.model):
             run.ranks.together(lambda: chain.keep(folder, run.model, digests, write=run.ranks.rank == 0))
         chain = replace(chain, known={digests.weights: chain.steps}, snapshots=self.worth_keeping(chain))
-        if self.noise_seed is not None and steps:
-            chain.assume(_SEEDED)
         run.assumptions += [_ALONE, *chain.assumptions]
+        if self.noise_seed is not None and steps:  # this certificate says so already, and later ones must
+            chain.assume(_SEEDED)
         return Outcome(
             parameters | {"generator": describe_generator(run.device)},
             reference,

@@ -52,11 +52,15 @@ class PrivateSteps(Callback):
         """Whether every step that the Trainer has taken was one of these."""
         return self._first_step is None or trainer.global_step - self._first_step <= self.steps
 
-    def close(self, trainer: Trainer) -> None:
-        """Take the hooks off the model, and this callback off the Trainer."""
+    def release_model(self) -> None:
+        """Take the hooks off the model."""
         if self._gradient is not None:
             self._gradient.rows.remove()
         self._gradient = None
+
+    def close(self, trainer: Trainer) -> None:
+        """Release the model, and take this callback off the Trainer."""
+        self.release_model()
         trainer.callbacks = [other for other in trainer.callbacks if other is not self]  # type: ignore[attr-defined]
 
     @property
@@ -121,6 +125,9 @@ class PrivateSteps(Callback):
             self._reported = self.steps
             self.after_step()
 
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.release_model()
+
     def _attach(self, trainer: Trainer, model: LightningModule) -> None:
         sampling = self._sampling
         self._gradient = gradient = PrivateGradient(
@@ -132,5 +139,5 @@ class PrivateSteps(Callback):
         )
         self._covered = set(gradient.rows.parameters.values())
         self._first_step = trainer.global_step
-        self.before_steps()
+        self._ranks.together(self.before_steps)
         self._ranks.together(lambda: probe_training_step(trainer, model, self.loader.rows, gradient.rows))

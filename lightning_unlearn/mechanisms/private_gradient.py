@@ -65,11 +65,17 @@ class PrivateGradient:
 class ProjectedDescent(torch.optim.Optimizer):
     """θ ← Π(θ − η(g + λθ)), onto the ball of that radius about the origin, or with `None` onto everything.
 
-    It has no state, and its settings are constant: what a scheduler or a hook writes to `param_groups` has no effect.
+    It has no state, and what a scheduler or a hook writes to `param_groups` has no effect.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], *, lr: float, weight_decay: float, radius: float | None) -> None:
-        super().__init__(parameters, {"lr": lr})
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        super().__init__(parameters, {"lr": 0.0})
+        self.configure(lr=0.0, weight_decay=0.0, radius=None)
+
+    def configure(self, *, lr: float, weight_decay: float, radius: float | None) -> None:
+        """Set η, λ and the radius. Lightning asks for its optimizer before a stored chain's are known."""
+        for group in self.param_groups:
+            group["lr"] = lr  # for the loggers
         self._lr, self._keep, self._radius = lr, 1 - lr * weight_decay, radius
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """Langevin unlearning for a linear head, whose loss is strongly convex."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
@@ -31,7 +32,7 @@ class ConvexChain(HeadMethod):
         super().__init__(dirpath=None, ids=None, purge_checkpoints=False)
         self.options = options
         self.epsilon, self.delta, self.noise_seed = options.epsilon, options.delta, options.noise_seed
-        self._fit_steps = 0
+        self._fit_steps, self._first = 0, True
 
     def check_fit(self, run: Run) -> None:
         if self.options.grad_clip is not None or self.options.declared:
@@ -39,6 +40,8 @@ class ConvexChain(HeadMethod):
                 "A LinearProbe's constants are enforced by its unit rows, and clipping could break the contraction. "
                 "Leave out `grad_clip`, `smoothness`, `log_sobolev` and `renyi`."
             )
+        if "sampling" in run.history.facts.state:
+            raise UnlearningError("This lineage is another network's. Give the probe a new `dirpath`.")
         limits = [limit for limit in (run.trainer.max_steps, run.trainer.max_epochs) if limit not in (None, -1)]
         self._fit_steps = min(filter(None, limits), default=0)
         if not self._fit_steps:
@@ -50,7 +53,13 @@ class ConvexChain(HeadMethod):
 
     def check_head(self, outputs: int, rows: int) -> None:
         if self._first:
-            self._start(outputs, rows)
+            chain, _ = self._start(outputs, rows)
+            if self._fit_steps < 0.05 * (memory := 1 / (chain.lr * chain.strong_convexity)):
+                warnings.warn(
+                    f"The head gets {self._fit_steps} full-batch steps, and needs about {memory:,.0f} to converge. "
+                    "Give the Trainer that many as `max_steps`.",
+                    stacklevel=2,
+                )
 
     def fit_head(self, task: Task) -> Release:
         if not task.notes:

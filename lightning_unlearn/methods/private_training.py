@@ -65,7 +65,7 @@ class PrivateTraining(PrivateMethod):
         if self.grad_clip != chain.sampling.grad_clip:
             raise UnlearningError(f"Training began with grad_clip={chain.sampling.grad_clip:g}, which stays fixed.")
 
-    def foresee(self, chain: Chain, end: int, retained: int) -> None:
+    def foresee(self, chain: Chain, end: int) -> None:
         if end > chain.settings["calibrated"]:
             warnings.warn(
                 f"The noise was calibrated for {chain.settings['calibrated']:,} steps, and this fit goes on to {end:,}. "
