@@ -38,7 +38,7 @@ class Chain:
         snapshots: In order. That of step 0 holds the whole model. No sampler or noise state is ever stored.
         known: From the digest of a checkpoint's weights to its step.
         idle: How many of the steps early stopping skipped.
-        finished: The latest fit ran to its end.
+        finished: The latest fit is accounted for all the steps that it planned.
         assumptions: What the fits so far leave for each certificate.
     """
 

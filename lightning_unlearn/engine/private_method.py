@@ -132,13 +132,12 @@ class PrivateMethod(UnlearningCallback):
         walk.close(trainer)
         if not walk.steps:
             return
-        chain.finished = True
         run.ranks.together(lambda: walk.record(snapshot=True))
         if trainer.should_stop and any(isinstance(other, EarlyStopping) for other in trainer.callbacks):  # type: ignore[attr-defined]
             # The moment of stopping was read off the model, so it is hidden only by the bound for all planned steps.
             marks = [step for step in range(stopped + 1, self._end + 1) if step == self._end or self.marked(chain, step)]
             chain.idle_until(marks)
-        chain.snapshots = self.worth_keeping(chain)
+        chain.snapshots, chain.finished = self.worth_keeping(chain), chain.steps >= self._end
         run.ranks.together(walk.save)
 
     def worth_keeping(self, chain: Chain) -> list[Snapshot]:
@@ -207,7 +206,7 @@ class PrivateMethod(UnlearningCallback):
 
     def sampled_claim(self, run: Run, chain: Chain, retained: int) -> tuple[dict[str, Any], str]:
         """The parameters and the reference of a certificate that rests on the bound of DP-SGD."""
-        run.assumptions += [_START, *([] if chain.steps >= chain.planned_steps else [_STOPPED])]
+        run.assumptions += [_START, *([] if chain.finished else [_STOPPED])]
         stretches = [list(part) for part in self.exposure(chain, retained).stretches]
         return {"bound": "sampled_gaussian", **vars(chain.sampling), "stretches": stretches}, _REFERENCE
 

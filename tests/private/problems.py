@@ -1,0 +1,92 @@
+"""Small modules whose private training can be followed from outside."""
+
+from functools import partial
+
+import lightning as L
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+BUDGET = {"epsilon": 1.0, "delta": 1e-5}
+ROWS = 60
+
+
+def loader(batch_size=10, rows=ROWS, **options):
+    """Each row is its inputs, its label and its own position."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(rows, 5, generator=generator)
+    return DataLoader(TensorDataset(inputs, (inputs[:, 0] > 0).long(), torch.arange(rows)), batch_size, **options)
+
+
+def make_trainer(root, *callbacks, **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    limit = {} if "max_steps" in options else {"max_epochs": 2}
+    checkpointing = any(isinstance(callback, L.pytorch.callbacks.ModelCheckpoint) for callback in callbacks)
+    settings = quiet | limit | {"accelerator": "cpu", "enable_checkpointing": checkpointing, "num_sanity_val_steps": 0}
+    return L.Trainer(callbacks=list(callbacks), default_root_dir=root, **settings | options)
+
+
+def flat(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+class Classifier(L.LightningModule):
+    """A user's own module. `served` holds the positions in each batch that it was given to train on."""
+
+    def __init__(self, middle=None, loss=F.cross_entropy, optimizer=None, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.net = nn.Sequential(nn.Linear(5, 8), middle or nn.Tanh(), nn.Linear(8, 2))
+        self.loss, self.optimizer = loss, optimizer or partial(torch.optim.SGD, lr=0.1, momentum=0.5)
+        self.served = []
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.served.append(batch[2].tolist())
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(self.net(batch[0]), batch[1])
+        self.log("train_loss", loss)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", F.cross_entropy(self.net(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        return self.optimizer(self.parameters())
+
+
+class Quadratic(L.LightningModule):
+    """A row's loss is `curvature`·‖θ − label‖²/2, so each of θ's values is a run of its own, and Gaussian."""
+
+    def __init__(self, curvature=0.0, size=20_000):
+        super().__init__()
+        self.curvature, self.theta = curvature, nn.Linear(1, size, bias=False)
+        nn.init.zeros_(self.theta.weight)
+
+    def training_step(self, batch, batch_idx):
+        labels = batch[1][:, None].float()
+        return self.curvature * (self.theta(torch.ones_like(labels)) - labels).square().sum(dim=1).mean() / 2
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1.0)
+
+
+class At(L.Callback):
+    """Does something to the Trainer once it has taken that many steps."""
+
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == self.step:
+            self.step = None
+            self.action(trainer)
+
+
+def stop(trainer):
+    trainer.should_stop = True
+
+
+def crash(trainer):
+    raise OSError("The node went down.")
