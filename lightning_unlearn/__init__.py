@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from lightning_unlearn.errors import UnlearningError as UnlearningError
     from lightning_unlearn.methods.certified_removal import CertifiedRemoval as CertifiedRemoval
     from lightning_unlearn.methods.descent_to_delete import DescentToDelete as DescentToDelete
+    from lightning_unlearn.methods.langevin import Langevin as Langevin
     from lightning_unlearn.methods.naive_bayes import NaiveBayes as NaiveBayes
     from lightning_unlearn.methods.nearest_centroid import NearestCentroid as NearestCentroid
     from lightning_unlearn.methods.newton import Newton as Newton
     from lightning_unlearn.methods.noisy_finetune import NoisyFinetune as NoisyFinetune
+    from lightning_unlearn.methods.private_training import PrivateTraining as PrivateTraining
     from lightning_unlearn.methods.retrain import Retrain as Retrain
     from lightning_unlearn.methods.ridge import Ridge as Ridge
     from lightning_unlearn.methods.sisa import SISA as SISA
@@ -29,11 +31,13 @@ _HOMES = {
     "Certificate": "records.certificate",
     "CertifiedRemoval": "methods.certified_removal",
     "DescentToDelete": "methods.descent_to_delete",
+    "Langevin": "methods.langevin",
     "LinearProbe": "modules.linear_probe",
     "NaiveBayes": "methods.naive_bayes",
     "NearestCentroid": "methods.nearest_centroid",
     "Newton": "methods.newton",
     "NoisyFinetune": "methods.noisy_finetune",
+    "PrivateTraining": "methods.private_training",
     "Retrain": "methods.retrain",
     "Ridge": "methods.ridge",
     "SISA": "methods.sisa",

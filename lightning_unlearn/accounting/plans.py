@@ -179,7 +179,11 @@ def _sampled_noise(work: Workload, rows: int) -> tuple[float, str, str | None]:
     sigma = SampledGaussian(work.sample_rate, [(work.steps, rows)]).noise_multiplier(**_budget(work))
     ratio = sigma * math.sqrt(work.parameters / work.steps) / (work.sample_rate * work.rows)
     note = f"The noise multiplier is {sigma:.3g}, and the summed noise is {ratio:.2g} of the longest possible path."
-    return sigma, note, f"Above {MILD_NOISE:g} of that path, expect a clear loss of accuracy." if ratio > MILD_NOISE else None
+    return (
+        sigma,
+        note,
+        f"Above {MILD_NOISE:g} of that path, expect a clear loss of accuracy." if ratio > MILD_NOISE else None,
+    )
 
 
 def _private_training(work: Workload) -> Plan:
@@ -289,7 +293,7 @@ def _convex_langevin(work: Workload, one_pass: float) -> Plan:
         "Langevin",
         "probe",
         "certified",
-        f"Training takes {work.head_steps:,} passes over the features, and leaves noise of up to {level:.2g} in a logit.",
+        f"Training takes {work.head_steps:,} passes, and leaves noise of up to {level:.2g} in a logit.",
         noise_scale,
         round(steps),
         cost=work.share(steps * one_pass),

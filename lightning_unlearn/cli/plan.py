@@ -20,7 +20,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--epsilon", type=float, default=1.0, help="the target epsilon" + _DEFAULT)
     parser.add_argument("--delta", type=float, default=1e-5, help="the target delta" + _DEFAULT)
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw epsilon against steps and noise, as .png or .svg")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw epsilon against steps and noise, as .png or .svg"
+    )
 
     group = parser.add_argument_group("The training and its requests")
     group.add_argument("--rows", type=count, default=50_000, help="the training rows" + _DEFAULT)

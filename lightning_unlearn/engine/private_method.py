@@ -135,7 +135,9 @@ class PrivateMethod(UnlearningCallback):
         run.ranks.together(lambda: walk.record(snapshot=True))
         if trainer.should_stop and any(isinstance(other, EarlyStopping) for other in trainer.callbacks):  # type: ignore[attr-defined]
             # The moment of stopping was read off the model, so it is hidden only by the bound for all planned steps.
-            marks = [step for step in range(stopped + 1, self._end + 1) if step == self._end or self.marked(chain, step)]
+            marks = [
+                step for step in range(stopped + 1, self._end + 1) if step == self._end or self.marked(chain, step)
+            ]
             chain.idle_until(marks)
         chain.snapshots, chain.finished = self.worth_keeping(chain), chain.steps >= self._end
         run.ranks.together(walk.save)
@@ -162,7 +164,9 @@ class PrivateMethod(UnlearningCallback):
         """The lineage's chain, and how many rows the request leaves."""
         chain = Chain.of(run.history.facts.state)
         if chain is None or not chain.steps:
-            raise UnlearningError(f"No step was taken with {self.name} in {run.lineage.folder}. Run `fit` with it first.")
+            raise UnlearningError(
+                f"No step was taken with {self.name} in {run.lineage.folder}. Run `fit` with it first."
+            )
         if self.in_hand(run, chain):  # it may come from a longer run than the one that was resumed
             step = max(chain.known[run.before.weights], chain.steps)
             chain.move_to(step, chain.stretches[-1][1])
@@ -182,7 +186,9 @@ class PrivateMethod(UnlearningCallback):
         """Load a snapshot. With `None`, keep the state dict in hand and put back only what is not saved with it."""
         held = run.before
         if snapshot is None:
-            unsaved = {name for name, text in chain.start.items() if name not in held.saved and held.each.get(name) != text}
+            unsaved = {
+                name for name, text in chain.start.items() if name not in held.saved and held.each.get(name) != text
+            }
             if any(run.ranks.gather(bool(unsaved))):
                 start = run.ranks.on_zero(lambda: chain.read(run.lineage.state, chain.snapshots[0], held))
                 write_state(run.model, {name: value for name, value in start.items() if name not in held.saved})

@@ -12,10 +12,12 @@ from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.utilities.seed import isolate_rng
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
-from torchmetrics import Metric
 
 from lightning_unlearn._lightning.probes import batch_on_device
+from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.engine.scrub import scrub_model
+from lightning_unlearn.engine.snapshot import Attributes
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.row_checks import check_layers, check_rows_apart
 from lightning_unlearn.mechanisms.row_gradients import RowGradients
@@ -47,18 +49,14 @@ def probe_training_step(trainer: Trainer, model: LightningModule, rows: Rows, gr
             raise UnlearningError(f"`training_step` must return the mean loss of its batch, but gave {value!r:.80}.")
         return value
 
-    own_log = vars(model).get("log")
-    vars(model)["log"] = lambda name, *_, **__: logged.add(name)
+    attributes = Attributes(model)
     try:
-        with isolate_rng():
+        with isolate_rng(), shadowed(model, log=lambda name, *_, **__: logged.add(name)):
             collate = _collator(rows, places)
             check_rows_apart(model, gradients, loss, len(places), _tolerance(trainer))
     finally:
-        vars(model).pop("log")
-        vars(model).update({"log": own_log} if own_log else {})
-        for module in model.modules():
-            if isinstance(module, Metric):
-                module.reset()
+        attributes.restore()
+        scrub_model(model)
     for name in monitored(trainer):
         if {name, name.removesuffix("_epoch"), name.removesuffix("_step")} & logged:
             raise UnlearningError(

@@ -17,6 +17,7 @@ Loss = Callable[[Sequence[int], int], Tensor]
 """From places among some sample rows, and a seed for every random draw, to that batch's loss."""
 
 _BATCH = 4
+_NEGLIGIBLE = 1e-12
 _DROPOUT = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _BATCH_NORM = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _FIX = "`opacus.validators.ModuleValidator.fix(model)` swaps such layers for ones that work"
@@ -79,7 +80,7 @@ def check_rows_apart(module: nn.Module, gradients: RowGradients, loss: Loss, cou
 
     def first_differs(one: list[Tensor], other: list[Tensor]) -> bool:
         change = row_norms([a[:1] - b[:1] for a, b in zip(one, other, strict=True)])
-        return bool(change > tolerance * row_norms(one).nan_to_num(0.0, 0.0).max())
+        return bool(change > tolerance * row_norms(one).nan_to_num(0.0, 0.0).max() + _NEGLIGIBLE)
 
     with _without_dropout(module):
         for row in range(0, count, 2):

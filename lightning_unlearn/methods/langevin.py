@@ -38,7 +38,7 @@ class Langevin(UnlearningCallback):
         smoothness: L. Declaring it with the next two, for a network, gives full batches and the paper's rate. The
             certificate is then `conditional`.
         log_sobolev: C, the log-Sobolev constant of the chain's laws.
-        renyi: At a request's start, the Rényi divergence of order α from the new stationary law is at most α times this.
+        renyi: At a request's start, the Rényi divergence of order α from the new stationary law is at most α·this.
         noise_seed: For tests. It is listed on the certificate.
     """
 

@@ -82,7 +82,9 @@ class ConvexChain(HeadMethod):
         """A new chain, at the given temperature or the least that forgets the expected rows in the given steps."""
         options, target = self.options, {"epsilon": self.epsilon, "delta": self.delta}
         try:
-            expected = head_chain(outputs, rows, self._fit_steps, options.expected_forget, options.weight_decay, options.lr)
+            expected = head_chain(
+                outputs, rows, self._fit_steps, options.expected_forget, options.weight_decay, options.lr
+            )
         except ValueError as error:
             raise UnlearningError(str(error)) from error
         least = expected.temperature(**target, steps=options.steps or 0)

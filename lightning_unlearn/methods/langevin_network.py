@@ -61,7 +61,9 @@ class SampledChain(NetworkChain):
             run = SampledGaussian(rate, [(steps, self.options.expected_forget)])
             sigma = run.noise_multiplier(epsilon=self.epsilon, delta=self.delta)
             sampling = Sampling(rate, rate * rows, settings["grad_clip"], sigma)
-            temperature = temperature_at(settings["lr"] * sigma * sampling.grad_clip / sampling.normaliser, settings["lr"])
+            temperature = temperature_at(
+                settings["lr"] * sigma * sampling.grad_clip / sampling.normaliser, settings["lr"]
+            )
         else:
             sampling = _sampling(rate, rows, settings | {"temperature": temperature})
         settings |= {"temperature": temperature, "snapshots": self.options.snapshots}

@@ -59,7 +59,9 @@ class PrivateTraining(PrivateMethod):
         rate, planned = 1 / steps_per_epoch, max(steps, self.total_steps or 0)
         run = SampledGaussian(rate, [(planned, self.max_forget)])
         sigma = run.noise_multiplier(epsilon=self.epsilon, delta=self.delta)
-        return Chain(Sampling(rate, rate * rows, self.grad_clip, sigma), steps_per_epoch, steps, {"calibrated": planned})
+        return Chain(
+            Sampling(rate, rate * rows, self.grad_clip, sigma), steps_per_epoch, steps, {"calibrated": planned}
+        )
 
     def check_chain(self, chain: Chain, rows: int) -> None:
         if self.grad_clip != chain.sampling.grad_clip:
@@ -68,9 +70,9 @@ class PrivateTraining(PrivateMethod):
     def foresee(self, chain: Chain, end: int) -> None:
         if end > chain.settings["calibrated"]:
             warnings.warn(
-                f"The noise was calibrated for {chain.settings['calibrated']:,} steps, and this fit goes on to {end:,}. "
-                f"As few as {self._capacity(chain, end):,} rows in all can then be forgotten at "
-                f"epsilon={self.epsilon:g}. To plan for several fits, give the first one `total_steps`.",
+                f"The noise was calibrated for {chain.settings['calibrated']:,} steps, and this fit goes on to "
+                f"{end:,}. Then epsilon={self.epsilon:g} may cover only {self._capacity(chain, end):,} rows in all. To "
+                "plan for several fits, give the first one `total_steps`.",
                 stacklevel=2,
             )
 
@@ -81,10 +83,10 @@ class PrivateTraining(PrivateMethod):
         )
         if reached > self.epsilon:
             raise UnlearningError(
-                f"With this request, {chain.stretches[0][1] - retained:,} rows are forgotten. The {chain.steps:,} steps "
-                f"of training certify them at epsilon={rounded_up(reached)}, and the budget of epsilon={self.epsilon:g} "
-                f"at delta={self.delta:g} covers {self._capacity(chain, chain.steps):,} rows. Ask again with that "
-                "`epsilon`, or let `Retrain` take over."
+                f"With this request, {chain.stretches[0][1] - retained:,} rows are forgotten. The {chain.steps:,} "
+                f"steps of training certify them at epsilon={rounded_up(reached)}, and the budget of "
+                f"epsilon={self.epsilon:g} at delta={self.delta:g} covers {self._capacity(chain, chain.steps):,} rows. "
+                "Ask again with the larger `epsilon`, or let `Retrain` take over."
             )
         self.check_latest(run, chain)
         return chain, retained

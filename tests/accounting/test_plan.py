@@ -40,7 +40,9 @@ def test_json_holds_every_method_with_the_accountants_figures(report):
     assert methods["SISA", "any"]["cost"] == pytest.approx((2 / 3 + 1 / 12) / 8)
 
     assert (private["steps"], private["capacity"], private["cost"]) == (40, 2, 0)
-    assert 0.99 < SampledGaussian(0.1, [(40, 2)]).epsilon(delta=1e-5, noise_multiplier=private["noise_scale"] * 6000) <= 1
+    assert (
+        0.99 < SampledGaussian(0.1, [(40, 2)]).epsilon(delta=1e-5, noise_multiplier=private["noise_scale"] * 6000) <= 1
+    )
     assert 0 < methods["Langevin", "any"]["cost"] < 0.5  # the first of the two requests is free
     assert methods["Ridge", "probe"]["cost"] < methods["Newton", "probe"]["cost"] < methods["Langevin", "probe"]["cost"]
 

@@ -21,6 +21,8 @@ class Case:
 BUDGET = {"epsilon": 1.0, "delta": 1e-5}
 CASES = {
     "NoisyFinetune": Case(partial(lu.NoisyFinetune, **BUDGET), partial(Net, norm=True), "certified"),
+    "Langevin": Case(partial(lu.Langevin, **BUDGET, snapshots=3), Net, "certified"),
+    "PrivateTraining": Case(partial(lu.PrivateTraining, **BUDGET, max_forget=6), Net, "certified"),
     "Retrain": Case(lu.Retrain, partial(Net, norm=True), "exact"),
 }
 every_method = pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())

@@ -19,14 +19,6 @@ def loader(batch_size=10, rows=ROWS, **options):
     return DataLoader(TensorDataset(inputs, (inputs[:, 0] > 0).long(), torch.arange(rows)), batch_size, **options)
 
 
-def make_trainer(root, *callbacks, **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    limit = {} if "max_steps" in options else {"max_epochs": 2}
-    checkpointing = any(isinstance(callback, L.pytorch.callbacks.ModelCheckpoint) for callback in callbacks)
-    settings = quiet | limit | {"accelerator": "cpu", "enable_checkpointing": checkpointing, "num_sanity_val_steps": 0}
-    return L.Trainer(callbacks=list(callbacks), default_root_dir=root, **settings | options)
-
-
 def flat(model):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 

@@ -8,9 +8,10 @@ from scipy import stats
 from lightning_unlearn import Langevin, UnlearningError
 from lightning_unlearn.accounting import SampledGaussian
 from lightning_unlearn.accounting.langevin import DecayingRenyi
-from tests.private.problems import BUDGET, ROWS, At, Classifier, Quadratic, crash, flat, loader, make_trainer
+from tests.private.problems import BUDGET, ROWS, At, Classifier, Quadratic, crash, flat, loader
+from tests.support import trainer_for
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*no `val_dataloader`", "ignore:Checkpoint directory")
+pytestmark = pytest.mark.filterwarnings("ignore:.*no `val_dataloader`", "ignore:Be aware that when using")
 
 DECLARED = {"temperature": 0.5, "lr": 0.1, "smoothness": 1.0, "log_sobolev": 0.02, "renyi": 0.05}
 
@@ -23,9 +24,9 @@ def stored_steps(method):
     return sorted(int(path.name.split("-")[1]) for path in (method.dirpath / "state").iterdir())
 
 
-def test_requests_go_back_to_the_latest_snapshot_within_budget(tmp_path):
+def test_requests_go_back_to_the_latest_snapshot_within_budget():
     model, method = Classifier(), langevin(expected_forget=2, snapshots=6)
-    trainer = make_trainer(tmp_path, method, max_epochs=4)
+    trainer = trainer_for(method, max_epochs=4)
     trainer.fit(model, loader())
     trained = flat(model)
     assert trainer.unlearn([0, 1]).parameters["steps"] == 0
@@ -54,10 +55,10 @@ def test_requests_go_back_to_the_latest_snapshot_within_budget(tmp_path):
     assert 0 < replayed[0] < replayed[-1] == 24
 
 
-def test_a_replay_starts_from_the_snapshot_and_adds_fresh_noise(tmp_path):
+def test_a_replay_starts_from_the_snapshot_and_adds_fresh_noise():
     """With no gradient the weights are the sum of the noise, so two models share what their chains share."""
     model = Quadratic()
-    trainer = make_trainer(tmp_path, langevin(expected_forget=2, snapshots=12, noise_seed=0))
+    trainer = trainer_for(langevin(expected_forget=2, snapshots=12, noise_seed=0))
     trainer.fit(model, loader())
     trained, parameters = flat(model), trainer.unlearn([0, 1, 2]).parameters
     deviation = parameters["temperature"] * math.sqrt(2 * parameters["lr"] * 12)
@@ -67,11 +68,11 @@ def test_a_replay_starts_from_the_snapshot_and_adds_fresh_noise(tmp_path):
     assert stats.pearsonr(trained, flat(model))[0] == pytest.approx(1 - parameters["steps"] / 12, abs=0.03)
 
 
-def test_after_going_back_to_the_start_the_forgotten_rows_leave_no_bit(tmp_path):
+def test_after_going_back_to_the_start_the_forgotten_rows_leave_no_bit():
     def run(scale):
         data, model = loader(), Classifier()
         data.dataset.tensors[0][:20] *= scale
-        trainer = make_trainer(tmp_path, langevin(noise_seed=0), accumulate_grad_batches=2)
+        trainer = trainer_for(langevin(noise_seed=0), accumulate_grad_batches=2)
         trainer.fit(model, data)
         trained = flat(model)
         assert trainer.unlearn(range(20)).epsilon == 0
@@ -82,9 +83,9 @@ def test_after_going_back_to_the_start_the_forgotten_rows_leave_no_bit(tmp_path)
     assert torch.equal(clean, other_clean)
 
 
-def test_the_chain_ignores_the_modules_optimizer_and_stays_in_its_ball(tmp_path):
+def test_the_chain_ignores_the_modules_optimizer_and_stays_in_its_ball():
     model = Classifier(optimizer=lambda _: 1 / 0)
-    trainer = make_trainer(tmp_path, langevin(radius=0.7, temperature=1.0))
+    trainer = trainer_for(langevin(radius=0.7, temperature=1.0))
     trainer.fit(model, loader())
     assert 0.699 < flat(model).norm() <= 0.7
     trainer.unlearn(range(30))
@@ -92,29 +93,29 @@ def test_the_chain_ignores_the_modules_optimizer_and_stays_in_its_ball(tmp_path)
     assert "configure_optimizers" not in vars(model)
 
 
-def test_a_new_process_replays_into_a_new_model_with_frozen_layers(tmp_path):
+def test_a_new_process_replays_into_a_new_model_with_frozen_layers():
     def frozen(seed):
         model = Classifier(seed=seed)
         model.net[0].requires_grad_(False)
         return model
 
-    saver = ModelCheckpoint(tmp_path / "saved")
+    saver = ModelCheckpoint("saved")
     with pytest.raises(OSError, match="went down"):
-        make_trainer(tmp_path, langevin(dirpath=tmp_path / "lineage"), saver, At(9, crash)).fit(frozen(0), loader())
-    method = langevin(dirpath=tmp_path / "lineage")
-    make_trainer(tmp_path, method).fit(frozen(1), loader(), ckpt_path=saver.best_model_path)
+        trainer_for(langevin(dirpath="lineage"), saver, At(9, crash)).fit(frozen(0), loader())
+    method = langevin(dirpath="lineage")
+    trainer_for(method).fit(frozen(1), loader(), ckpt_path=saver.best_model_path)
     assert stored_steps(method) == list(range(13))
 
     model = frozen(2)
-    certificate = make_trainer(tmp_path, method).unlearn([0, 1], model=model, train_dataloaders=loader())
+    certificate = trainer_for(method).unlearn([0, 1], model=model, train_dataloaders=loader())
     assert 0 < certificate.parameters["steps"] < certificate.parameters["train_steps"] == 12
     assert torch.equal(model.net[0].weight, frozen(0).net[0].weight)
 
 
-def test_a_replay_after_early_stopping_does_not_depend_on_when_it_stopped(tmp_path):
+def test_a_replay_after_early_stopping_does_not_depend_on_when_it_stopped():
     def parameters(threshold):
         stopper = EarlyStopping("val_loss", stopping_threshold=threshold, patience=9)
-        trainer = make_trainer(tmp_path, langevin(expected_forget=4), stopper, max_epochs=3)
+        trainer = trainer_for(langevin(expected_forget=4), stopper, max_epochs=3)
         trainer.fit(Classifier(), loader(), loader())
         return trainer.global_step, trainer.unlearn(range(5)).parameters
 
@@ -124,8 +125,8 @@ def test_a_replay_after_early_stopping_does_not_depend_on_when_it_stopped(tmp_pa
     assert 0 < whole["steps"] < 12
 
 
-def test_a_hook_that_brings_the_old_model_back_fails_the_request(tmp_path):
-    model, trainer = Classifier(), make_trainer(tmp_path, langevin())
+def test_a_hook_that_brings_the_old_model_back_fails_the_request():
+    model, trainer = Classifier(), trainer_for(langevin())
     trainer.fit(model, loader())
     old = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     model.on_train_start = lambda: model.load_state_dict(old)
@@ -136,9 +137,9 @@ def test_a_hook_that_brings_the_old_model_back_fails_the_request(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"expected_forget": 2}, DECLARED])
-def test_two_ranks_train_and_replay_as_one_does(tmp_path, options):
+def test_two_ranks_train_and_replay_as_one_does(options):
     def run(batch_size, **devices):
-        model, trainer = Classifier(), make_trainer(tmp_path, langevin(noise_seed=0, **options), **devices)
+        model, trainer = Classifier(), trainer_for(langevin(noise_seed=0, **options), **devices)
         trainer.fit(model, loader(batch_size))
         return trainer.unlearn([0, 1, 2], model=model, train_dataloaders=loader(batch_size)).parameters, flat(model)
 
@@ -148,11 +149,11 @@ def test_two_ranks_train_and_replay_as_one_does(tmp_path, options):
     torch.testing.assert_close(single, double)
 
 
-def test_with_declared_constants_the_chain_has_the_gaussian_law_of_a_quadratic_loss(tmp_path):
+def test_with_declared_constants_the_chain_has_the_gaussian_law_of_a_quadratic_loss():
     model, data = Quadratic(curvature=0.1), loader(25)
     labels = data.dataset.tensors[1].copy_(100 * (torch.arange(ROWS) < 30)).double()
     method = langevin(**DECLARED, weight_decay=0.05, grad_clip=1e5, noise_seed=0)
-    trainer = make_trainer(tmp_path, method, max_steps=8)
+    trainer = trainer_for(method, max_steps=8, max_epochs=-1)
     steps = DecayingRenyi.non_convex(**DECLARED).steps(**BUDGET)
     mean = variance = 0.0
     for forgotten, count in [(0, 8), (10, steps), (25, steps)]:
@@ -179,20 +180,20 @@ def test_with_declared_constants_the_chain_has_the_gaussian_law_of_a_quadratic_l
         (DECLARED | {"log_sobolev": 1e6}, {}, "Raise the temperature"),
     ],
 )
-def test_settings_that_cannot_work_are_refused_before_training(tmp_path, options, flags, message):
+def test_settings_that_cannot_work_are_refused_before_training(options, flags, message):
     model = Classifier()
     with pytest.raises(UnlearningError, match=message):
-        make_trainer(tmp_path, langevin(**options), **flags).fit(model, loader())
+        trainer_for(langevin(**options), **flags).fit(model, loader())
     assert not model.served
 
 
-def test_a_chain_keeps_its_settings(tmp_path):
+def test_a_chain_keeps_its_settings():
     model = Classifier()
-    make_trainer(tmp_path, langevin(lr=0.2)).fit(model, loader())
+    trainer_for(langevin(lr=0.2)).fit(model, loader())
     with pytest.raises(UnlearningError, match=r"began with lr=0\.2"):
-        make_trainer(tmp_path, langevin(lr=0.3)).fit(model, loader())
+        trainer_for(langevin(lr=0.3)).fit(model, loader())
     with pytest.raises(UnlearningError, match="began with"):
-        make_trainer(tmp_path, langevin(**DECLARED)).unlearn([0], model=model, train_dataloaders=loader())
+        trainer_for(langevin(**DECLARED)).unlearn([0], model=model, train_dataloaders=loader())
 
 
 @pytest.mark.parametrize("bad", [{"temperature": 0}, {"radius": math.inf}, {"snapshots": 0}, {"smoothness": 1.0}])

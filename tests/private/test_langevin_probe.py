@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from lightning_unlearn.accounting import ConvexLangevin, RenyiAccountant
 from lightning_unlearn.accounting.gaussian import epsilon_for
 from lightning_unlearn.mechanisms.fixed_point import UNIT
 from lightning_unlearn.mechanisms.noise import GaussianNoise
-from tests.private.problems import BUDGET, make_trainer
+from tests.private.problems import BUDGET
+from tests.support import trainer_for
 
 ROWS, DECAY = 200, 0.05
 
@@ -26,10 +28,10 @@ def data(width=3, classes=2):
     return TensorDataset(features, labels)
 
 
-def fitted(root, rows, outputs=2, train_steps=30, flags=None, **options):
+def fitted(rows, outputs=2, train_steps=30, flags=None, **options):
     probe = LinearProbe(nn.Identity(), rows[0][0].numel(), outputs)
     method = Langevin(**BUDGET | {"weight_decay": DECAY} | options)
-    trainer = make_trainer(root, method, max_steps=train_steps, **flags or {})
+    trainer = trainer_for(method, max_steps=train_steps, max_epochs=-1, **flags or {})
     trainer.fit(probe, DataLoader(rows, 50))
     return probe, trainer
 
@@ -39,14 +41,18 @@ def descend(probe, rows, weight, steps, lr):
     for _ in range(steps):
         logits = features @ weight.requires_grad_().T
         single = logits.shape[1] == 1
-        loss = F.binary_cross_entropy_with_logits(logits[:, 0], labels.double()) if single else F.cross_entropy(logits, labels)
+        loss = (
+            F.binary_cross_entropy_with_logits(logits[:, 0], labels.double())
+            if single
+            else F.cross_entropy(logits, labels)
+        )
         weight = (weight - lr * (torch.autograd.grad(loss, weight)[0] + DECAY * weight)).detach()
     return weight
 
 
-def test_the_noise_is_in_the_weights_after_fit_and_each_request_renews_it_by_the_stated_steps(tmp_path):
+def test_the_noise_is_in_the_weights_after_fit_and_each_request_renews_it_by_the_stated_steps():
     """Along a feature that no row has, the loss is λθ²/2, so those 10,000 weights are samples of a Gaussian chain."""
-    probe, trainer = fitted(tmp_path, data(5003), train_steps=8, temperature=0.1, noise_seed=0)
+    probe, trainer = fitted(data(5003), train_steps=8, temperature=0.1, noise_seed=0)
     lr = 1 / (0.5 + DECAY)
     keep, noise, steps = 1 - lr * DECAY, 0.1 * math.sqrt(2 * lr), 8
     before = torch.zeros(10_000)
@@ -61,12 +67,10 @@ def test_the_noise_is_in_the_weights_after_fit_and_each_request_renews_it_by_the
 
 
 @pytest.mark.parametrize(("outputs", "classes"), [(1, 2), (3, 3)])
-def test_without_its_noise_the_chain_is_descent_and_stays_within_the_certified_distance(
-    tmp_path, monkeypatch, outputs, classes
-):
+def test_without_its_noise_the_chain_is_descent_and_stays_within_the_certified_distance(monkeypatch, outputs, classes):
     monkeypatch.setattr(GaussianNoise, "add_", lambda *_: None)
     rows = data(classes=classes)
-    probe, trainer = fitted(tmp_path, rows, outputs, temperature=0.1)
+    probe, trainer = fitted(rows, outputs, temperature=0.1)
     zeros, lr = torch.zeros(outputs, 4, dtype=torch.float64), 1 / ((0.25 if outputs == 1 else 0.5) + DECAY)
     expected, total = descend(probe, rows[:], zeros, 30, lr), 30
     for forgotten in (10, 11, 40):
@@ -85,25 +89,25 @@ def test_without_its_noise_the_chain_is_descent_and_stays_within_the_certified_d
 
 
 @pytest.mark.parametrize("steps", [None, 7])
-def test_the_temperature_is_the_least_for_the_expected_request(tmp_path, steps):
-    _, trainer = fitted(tmp_path, data(), expected_forget=5, steps=steps)
+def test_the_temperature_is_the_least_for_the_expected_request(steps):
+    _, trainer = fitted(data(), expected_forget=5, steps=steps)
     certificate = trainer.unlearn(range(5))
     assert certificate.parameters["steps"] == (steps or 0)
     assert certificate.epsilon == pytest.approx(1)
 
 
-def test_a_later_fit_goes_on_with_the_chain_and_refuses_new_rows(tmp_path):
+def test_a_later_fit_goes_on_with_the_chain_and_refuses_new_rows():
     rows = data()
-    probe, trainer = fitted(tmp_path, Subset(rows, range(150)), radius=0.5)
+    probe, trainer = fitted(Subset(rows, range(150)), radius=0.5)
     first = trainer.unlearn(range(10)).parameters["steps"]
-    trainer = make_trainer(tmp_path, Langevin(**BUDGET), max_steps=4)
+    trainer = trainer_for(Langevin(**BUDGET), max_steps=4, max_epochs=-1)
     trainer.fit(probe, DataLoader(Subset(rows, range(150)), 50))
     assert trainer.unlearn([20]).parameters["since"] == [[first + 4, 140]]
     assert probe.head.weight.norm() <= 0.5 + 1e-6
     with pytest.raises(UnlearningError, match="added after"):
-        make_trainer(tmp_path, Langevin(**BUDGET)).fit(probe, DataLoader(rows, 50))
+        trainer_for(Langevin(**BUDGET)).fit(probe, DataLoader(rows, 50))
     with pytest.raises(UnlearningError, match=r"began with radius=0\.5"):
-        make_trainer(tmp_path, Langevin(**BUDGET, radius=1)).fit(probe, DataLoader(Subset(rows, range(150)), 50))
+        trainer_for(Langevin(**BUDGET, radius=1)).fit(probe, DataLoader(Subset(rows, range(150)), 50))
 
 
 @pytest.mark.parametrize(
@@ -116,12 +120,12 @@ def test_a_later_fit_goes_on_with_the_chain_and_refuses_new_rows(tmp_path):
         ({"temperature": 1e-3, "steps": 1}, r"Use steps=\d+, or temperature=0\.\d+"),
     ],
 )
-def test_values_that_cannot_work_are_refused_before_the_features_are_read(tmp_path, options, message):
+def test_values_that_cannot_work_are_refused_before_the_features_are_read(options, message):
     with pytest.raises(UnlearningError, match=message):
-        fitted(tmp_path, data(), **options)
-    assert not list(tmp_path.rglob("features-*"))
+        fitted(data(), **options)
+    assert not list(Path().rglob("features-*"))
 
 
-def test_too_few_steps_to_converge_are_pointed_out(tmp_path):
+def test_too_few_steps_to_converge_are_pointed_out():
     with pytest.warns(UserWarning, match="needs about 501"):
-        fitted(tmp_path, data(), train_steps=2, weight_decay=1e-3)
+        fitted(data(), train_steps=2, weight_decay=1e-3)

@@ -116,7 +116,9 @@ def test_no_row_moves_the_sum_past_the_clip(size, value):
 
 
 @pytest.mark.parametrize("precision", ["highest", "medium"])
-@pytest.mark.parametrize(("left", "right"), [(1.3, 0.7), (1e-24, 1e18), (1e18, 1e18), (0.0, torch.inf), (torch.nan, 1.0)])
+@pytest.mark.parametrize(
+    ("left", "right"), [(1.3, 0.7), (1e-24, 1e18), (1e18, 1e18), (0.0, torch.inf), (torch.nan, 1.0)]
+)
 def test_no_row_of_a_linear_layer_moves_the_sum_past_the_clip(left, right, precision):
     total = torch.zeros(64, 5000)
     torch.set_float32_matmul_precision(precision)
