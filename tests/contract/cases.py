@@ -25,6 +25,7 @@ CASES = {
     "Langevin": Case(partial(lu.Langevin, **BUDGET, snapshots=3), Net, "certified"),
     "PrivateTraining": Case(partial(lu.PrivateTraining, **BUDGET, max_forget=6), Net, "certified"),
     "Retrain": Case(lu.Retrain, partial(Net, norm=True), "exact"),
+    "SISA": Case(partial(lu.SISA, slices=2), partial(lu.ShardedModule, partial(Net, norm=True), 2), "exact"),
     "Ridge": Case(lu.Ridge, people_probe, "exact"),
     "NearestCentroid": Case(lu.NearestCentroid, people_probe, "exact"),
     "NaiveBayes": Case(lu.NaiveBayes, people_probe, "exact"),
