@@ -1,5 +1,6 @@
 import logging
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,3 +18,12 @@ def isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture(scope="session")
+def fashion_folder():
+    """Fashion-MNIST's idx files: those that $FASHION_MNIST names, or Debian's dataset-fashion-mnist."""
+    folder = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+    if not any(folder.glob("train-images-idx3-ubyte*")):
+        pytest.skip("needs Fashion-MNIST: install Debian's dataset-fashion-mnist, or set FASHION_MNIST")
+    return folder
