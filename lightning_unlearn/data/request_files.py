@@ -3,11 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning_unlearn.data.request_tables import Known, Table, clean, id_columns, same_name
+from lightning_unlearn.data.request_tables import GROUPED, Known, Table, clean, id_columns, same_name
 from lightning_unlearn.errors import UnlearningError, first_few
 
 MAX_BYTES = 1 << 31
@@ -53,9 +54,28 @@ def _read(path: Path, column: str | int | None, header: bool, known: Known | Non
             ids = dict.fromkeys(Table(text, column, header, known).ids())
         if not ids:
             raise UnlearningError("It holds no ids.")
+        if known is not None:
+            _refuse_respelled(ids, known)
     except UnlearningError as error:
         raise UnlearningError(f"Cannot use the request file {path}. {error}") from error.__cause__
     return list(ids)
+
+
+def _refuse_respelled(ids: Iterable[str], known: Known) -> None:
+    """Refuse what is a trained id in another spelling. With `missing="ignore"`, its owner would stay in the model."""
+    pairs = []
+    for text in ids:
+        if GROUPED.fullmatch(text):
+            pairs.append((text, re.sub(r"\D", "", text)))
+        elif not text.isascii():  # full-width digits, or accents as macOS writes them in file names
+            pairs += [(text, other) for form in ("NFKC", "NFD") if (other := unicodedata.normalize(form, text)) != text]
+    found = known([text for pair in pairs for text in pair]) if pairs else []
+    for (text, other), as_written, respelled in zip(pairs, found[::2], found[1::2], strict=True):
+        if respelled and not as_written:
+            raise UnlearningError(
+                f"It holds {text!a}, where the model was trained on {other!a}. Ids are compared as text: spell them "
+                "as the training data does."
+            )
 
 
 def _text(path: Path) -> str:

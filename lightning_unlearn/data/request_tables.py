@@ -29,6 +29,7 @@ _TOTALS = {"total", "total:", "totals", "subtotal", "grand total", "sum"}
 _PROSE, _CODE, _WORD = range(3)  # the forms of "May 2025", "p17" and "admin"
 _ROUNDED = re.compile(r"\d[.,]\d+[eE]\+\d+")
 _DECIMAL = re.compile(r"\d+[.,]0+")  # what pandas makes of whole numbers in a column with a gap
+GROUPED = re.compile(r"\d{1,3}(?:[,.'\s]\d{3})+")  # 23,001, as a spreadsheet shows a number
 _AS_TEXT = re.compile(r'="([^"]*)"')  # how exports stop a spreadsheet from dropping leading zeros
 
 
@@ -153,6 +154,11 @@ class Table:
             return named[0]
         if len(headings) == 1:
             return None
+        if not self._header and all(GROUPED.fullmatch(",".join(row.filled)) for row in crowded):
+            raise UnlearningError(
+                f"Line {crowded[0].line:,} has {first_few(crowded[0].filled)}, which could be several columns or one "
+                "number with thousands separators. Add a header, or export the ids again as text."
+            )
         places = named or range(max(len(row.cells) for row in body) if body else 0)
         matches = {place: self._trained([row.cell(place) for row in body]) for place in places}
         matching = [place for place, ids in matches.items() if ids]
@@ -191,6 +197,12 @@ class Table:
                 raise UnlearningError(
                     f"Line {row.line:,}, {text!r:.80}, could be an id or part of a title. {remedy}If it is a title, "
                     "delete it. If every line holds an id, pass `read_ids(path, header=False)`."
+                )
+            next_to_data = not self._header and row is preamble[-1]
+            if next_to_data and (named := self._trained(re.findall(r"[^\s,;:()#]+", text))):
+                raise UnlearningError(
+                    f"Line {row.line:,}, {text!r:.80}, reads like a title, but has the id {named[0]!r} in it. Leave "
+                    "only the id on that line or, if it is a title, delete it."
                 )
             if like_an_id or not (self._header and (self._named or self._known)):
                 doubts.append(text)

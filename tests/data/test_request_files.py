@@ -135,6 +135,31 @@ def test_trained_ids_settle_the_layout(file):
             read_request(file(content), among("1", "2", "34"))
 
 
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('"1,017"\n5\n', "holds '1,017', where the model was trained on '1017'"),
+        ("id;kg\n1.017;61,5\n", "holds '1.017'"),
+        ("id\n1\u00a0017\n", "trained on '1017'"),
+        ("1,017\n5\n", "Line 1 has '1', '017'.*thousands separators"),
+        ("\uff11\uff10\uff11\uff17\n5\n", "trained on '1017'"),
+        ('["e\u03019"]', r"trained on '\\xe99'"),
+        ("Zo\u00eb.jpg\n", r"trained on 'Zoe\\u0308.jpg'"),
+        ("Ann Lee (1017)\n5\n", "Line 1.*has the id '1017' in it"),
+    ],
+    ids=ascii,
+)
+def test_a_trained_id_in_another_spelling_is_not_passed_over(file, content, message):
+    with pytest.raises(UnlearningError, match=message):
+        read_request(file(content), among("1", "5", "1017", "\u00e99", "Zoe\u0308.jpg"))
+
+
+def test_a_spelling_that_was_trained_on_is_kept(file):
+    ids = ["1.017", "\uff15", "2.000"]
+    assert read_request(file("\n".join(ids)), among("1.017", "1017", "\uff15", "5")) == ids
+    assert read_request(file("Withdrawals in 2025\nid\n5\n"), among("5", "2025")) == ["5"]
+
+
 def test_no_mix_of_lines_loses_an_id_without_a_word(file):
     pool = ["id", "patient_id", "user", "Ann Lee", "My report 2025", "alice", "p17", "007", "a_id", "x/1.jpg", "ID"]
     rng, read = random.Random(0), 0
