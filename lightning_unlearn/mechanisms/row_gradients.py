@@ -107,6 +107,7 @@ def _by_row(layer: nn.Module, inputs: list[Tensor], backprops: Tensor) -> dict[T
     rule = GradSampleHooks.GRAD_SAMPLERS.get(type(layer), ft_compute_per_sample_gradient)
     # Autocast may have run the layer in another type than that of its inputs.
     inputs = [value.to(backprops.dtype) if value.is_floating_point() else value for value in inputs]
+    inputs = [value.contiguous() for value in inputs]  # Opacus's convolutions misread `channels_last`
     return {parameter: rows.to(parameter.dtype) for parameter, rows in rule(layer, inputs, backprops).items()}
 
 

@@ -58,6 +58,10 @@ MODELS = {
         Net(residual, conv=nn.Conv1d(4, 4, 3, padding=1), norm=nn.GroupNorm(2, 4), out=nn.Linear(4, 3)),
         floats(4, 5),
     ),
+    "channels last": lambda: (
+        nn.Sequential(nn.Conv2d(2, 4, 2), nn.Conv2d(4, 3, 3), nn.Flatten()).to(memory_format=torch.channels_last),
+        floats(2, 4, 4),
+    ),
     "tied and reused": lambda: (tied(), torch.randint(5, (8, 7))),
     "custom layer, in eval mode": lambda: (nn.Sequential(Scale(), nn.LayerNorm(6), nn.Linear(6, 3)).eval(), floats(6)),
     "unused": lambda: (Net(lambda m, x: m.out(x), out=nn.Linear(6, 3), idle=nn.Linear(2, 2)), floats(6)),
