@@ -104,6 +104,10 @@ class ConvexLangevin:
         """The least τ at which K steps meet (ε, δ)."""
         return temperature_at(RenyiAccountant(self).noise_scale(epsilon=epsilon, delta=delta, steps=steps), self.lr)
 
+    def noise_level(self, temperature: float) -> float:
+        """The noise in the trained weights along a direction where the loss is flat, and so in a unit row's logit."""
+        return noise_scale_at(temperature, self.lr) * self._contraction.noise_gain(self.train_steps)
+
     def published(self, temperature: float) -> "DecayingRenyi":
         """The bound of Chien et al. (2024) for one request at stationarity. It is for comparison only."""
         ratio = self.num_forgotten * self.lipschitz / (check_number("temperature", temperature) * self.num_samples)

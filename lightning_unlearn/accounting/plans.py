@@ -288,7 +288,7 @@ def _convex_langevin(work: Workload, one_pass: float) -> Plan:
 
     steps = _mean_steps(work, request)
     at_once = RenyiAccountant(replace(first, num_forgotten=work.forgotten))
-    level = noise_scale * math.sqrt(1 / (2 * first.lr * first.strong_convexity))
+    level = first.noise_level(temperature)
     return Plan(
         "Langevin",
         "probe",

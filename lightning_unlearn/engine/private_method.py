@@ -26,8 +26,8 @@ from lightning_unlearn.store.tensors import Digests, named_tensors, write_state
 
 _START = "The weights that training started from never saw the forgotten rows."
 _ALONE = (
-    "A row's gradient depends on that row and the weights alone, and rows reach the model through nothing else. This "
-    "was tested on a few rows only."
+    "A row's gradient depends on that row and the weights alone, which was tested on a few rows only. The forgotten "
+    "rows reached the model through nothing else, such as a metric by which its checkpoint was picked."
 )
 _SEEDED = "Earlier steps drew their noise and batches from a fixed `noise_seed`, which nobody can know or guess."
 _STOPPED = "Where training stopped short of its plan was not chosen by looking at the model or the rows."

@@ -19,6 +19,7 @@ from lightning_unlearn.mechanisms.clipping import clip_
 from lightning_unlearn.mechanisms.objectives import head_objective
 from lightning_unlearn.methods.langevin_options import Options
 
+_LOUD = 1.0  # the noise in a logit above which training warns
 _REFERENCE = "The same number of steps, with the same settings, on the retained rows alone from the start."
 
 
@@ -53,7 +54,13 @@ class ConvexChain(HeadMethod):
 
     def check_head(self, outputs: int, rows: int) -> None:
         if self._first:
-            chain, _ = self._start(outputs, rows)
+            chain, settings = self._start(outputs, rows)
+            if (level := chain.noise_level(settings["temperature"])) > _LOUD:
+                warnings.warn(
+                    f"Training leaves noise of up to {level:.2g} in a logit, which may cost most of the accuracy. "
+                    "Give a lower `temperature`, or let a request take more `steps`.",
+                    stacklevel=2,
+                )
             if self._fit_steps < 0.05 * (memory := 1 / (chain.lr * chain.strong_convexity)):
                 warnings.warn(
                     f"The head gets {self._fit_steps} full-batch steps, and needs about {memory:,.0f} to converge. "

@@ -23,6 +23,7 @@ BUDGET = {"epsilon": 1.0, "delta": 1e-5}
 CASES = {
     "NoisyFinetune": Case(partial(lu.NoisyFinetune, **BUDGET), partial(Net, norm=True), "certified"),
     "Langevin": Case(partial(lu.Langevin, **BUDGET, snapshots=3), Net, "certified"),
+    "Langevin on a probe": Case(partial(lu.Langevin, **BUDGET, weight_decay=0.05), people_probe, "certified"),
     "PrivateTraining": Case(partial(lu.PrivateTraining, **BUDGET, max_forget=6), Net, "certified"),
     "Retrain": Case(lu.Retrain, partial(Net, norm=True), "exact"),
     "SISA": Case(partial(lu.SISA, slices=2), partial(lu.ShardedModule, partial(Net, norm=True), 2), "exact"),

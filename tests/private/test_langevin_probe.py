@@ -16,6 +16,8 @@ from lightning_unlearn.mechanisms.noise import GaussianNoise
 from tests.private.problems import BUDGET
 from tests.support import trainer_for
 
+pytestmark = pytest.mark.filterwarnings("ignore:Training leaves noise")
+
 ROWS, DECAY = 200, 0.05
 
 
@@ -128,4 +130,10 @@ def test_values_that_cannot_work_are_refused_before_the_features_are_read(option
 
 def test_too_few_steps_to_converge_are_pointed_out():
     with pytest.warns(UserWarning, match="needs about 501"):
-        fitted(data(), train_steps=2, weight_decay=1e-3)
+        fitted(data(), train_steps=2, weight_decay=1e-3, temperature=0.01)
+
+
+def test_noise_that_drowns_the_logits_is_pointed_out():
+    with pytest.warns(UserWarning, match=r"noise of up to 8\.2 in a logit"):
+        probe, _ = fitted(data(2003), temperature=1.8)
+    assert probe.head.weight.detach()[:, 3:-1].std() == pytest.approx(8.2, rel=0.06)
