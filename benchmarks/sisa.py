@@ -18,7 +18,6 @@ from statistics import fmean
 import lightning as L
 import numpy as np
 import torch
-from torch import nn
 from torch.utils.data import DataLoader, Subset
 
 from lightning_unlearn import SISA, Retrain, ShardedModule
@@ -26,33 +25,10 @@ from lightning_unlearn.accounting.sharding import expected_cost
 from lightning_unlearn.data.ids import as_ids
 from lightning_unlearn.data.shards import place
 from recipes.datasets import fashion_mnist
+from recipes.small_cnn import SmallCNN, accuracy
 
 SHARDS, SLICES = 8, 4
 REPEATS = {1: 8, 3: 6, 10: 3, 30: 2, 100: 2, 300: 2}  # by request size: the cost of a small request varies most
-
-
-class SmallCNN(L.LightningModule):
-    def __init__(self, width, lr):
-        super().__init__()
-        self.lr = lr
-        blocks = [
-            nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.MaxPool2d(2), nn.BatchNorm2d(outputs), nn.ReLU())
-            for inputs, outputs in ((1, width), (width, 2 * width))
-        ]
-        self.layers = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(2 * width * 7 * 7, 10))
-        self.to(memory_format=torch.channels_last)
-
-    def forward(self, images):
-        return self.layers(images)
-
-    def training_step(self, batch, batch_idx):
-        return nn.functional.cross_entropy(self(batch[0]), batch[1])
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.Adam(self.parameters(), self.lr, fused=True)
-        steps = self.trainer.estimated_stepping_batches
-        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.lr, total_steps=steps)
-        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
 class Side:
@@ -69,7 +45,7 @@ class Side:
         self.left = np.random.default_rng(seed).permutation(len(train))
         self.places = np.stack(place(as_ids(np.arange(len(train))), shards or 1, SLICES, seed), 1)
         started = time.perf_counter()
-        self.trainer.fit(self.model, DataLoader(train, 128, shuffle=True))
+        self.trainer.fit(self.model, DataLoader(train, arguments.batch_size, shuffle=True))
         self.fit_seconds = time.perf_counter() - started
 
     def forget(self, count=1, cell=None):
@@ -80,14 +56,8 @@ class Side:
         self.trainer.unlearn(rows.tolist())
         return time.perf_counter() - started
 
-    @torch.no_grad()
     def accuracy(self):
-        self.model.eval()
-        hits = sum(
-            (self.model(images).argmax(1) == labels).sum().item() for images, labels in DataLoader(self.test, 250)
-        )
-        self.model.train()
-        return 100 * hits / len(self.test)
+        return accuracy(self.model, self.test)
 
 
 def single(arguments, data, baseline):
@@ -143,13 +113,13 @@ def plot(results, path):
     }
     axes = figure.subplots(2, 2, sharex="col", sharey="row")
     for (top, bottom), (name, (label, formula)) in zip(axes.T, columns.items(), strict=True):
-        at, cost, accuracy = ([point[key] for point in results[name]["points"]] for key in ("at", "cost", "accuracy"))
+        at, cost, right = ([point[key] for point in results[name]["points"]] for key in ("at", "cost", "accuracy"))
         grid = range(1, at[-1] + 1)
         top.loglog(grid, list(map(formula, grid)), color="C1", label="Formula")
         top.plot(at, cost, "o", color="C0", label="SISA, measured")
         top.axhline(1, color="gray", linestyle="--", label="Retrain")
         top.set_yticks(ticks := [0.02, 0.05, 0.1, 0.2, 0.5, 1], map(str, ticks))
-        bottom.plot(at, accuracy, "o-", color="C0")
+        bottom.plot(at, right, "o-", color="C0")
         bottom.axhline(results[name]["retrain_accuracy"], color="gray", linestyle="--")
         bottom.set_xticks(at, map(str, at))
         bottom.set_xlabel(label)
@@ -173,6 +143,7 @@ def main():
     parser.add_argument("--lr", type=float, default=0.015, help="the single model's peak learning rate")
     parser.add_argument("--member-lr", type=float, default=0.015, help="a member's")
     parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--rows", type=int, help="use only this many, for a quick look")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - parts.keys():

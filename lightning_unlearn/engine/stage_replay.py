@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_unlearn.data.seeded import reads_repeatably
 from lightning_unlearn.data.shards import Layout
@@ -41,7 +41,7 @@ class Replay:
     def __init__(self, run: Run, recipe: Recipe, layout: Layout, start: str, threads: int | None) -> None:
         self.recipe = recipe
         self._run, self._model, self._layout, self._start = run, sharded(run.model), layout, start
-        self._threads = threads or _usable(recipe.threads)
+        self._threads = usable_threads(threads or recipe.threads)
         self._files = Stages(run.lineage.state)
         self._trainer = StageTrainer(run, self._model, recipe.budget, recipe.layout["seed"])
         self._platforms: list[dict[str, Any]] = []
@@ -55,18 +55,20 @@ class Replay:
         """Bring every member to the end of its chain, on every rank. Returns the cost."""
         ranks, model = self._run.ranks, self._model
         owners = ranks.on_zero(self._deal)
+        turns = self._turns()
 
-        def own_shards() -> None:
+        def own_shards(turn: int) -> None:
             with repeatable_kernels(self._run.device, self._threads):
                 for shard, owner in enumerate(owners):
-                    if owner == ranks.rank:
+                    if owner == ranks.rank and owner % turns == turn:
                         self._finish(shard, prefix)
 
         home = model.active.device
         try:
             if model.backbone is not None:
                 model.backbone.to(self._run.device)
-            ranks.together(own_shards)
+            for turn in range(turns):
+                ranks.together(partial(own_shards, turn))
         finally:
             model.to(home)  # a stage's teardown takes shared layers to the CPU
         for shard, owner in enumerate(owners if ranks.size > 1 else ()):
@@ -106,6 +108,11 @@ class Replay:
                 "model bit for bit. None of them saw a forgotten row."
             )
         return sentences
+
+    def threads_used(self) -> int | None:
+        """The number of threads that a fresh fit needs for the same bits, if all stages ran on the CPU with one."""
+        counts = {platform["number of threads"] for platform in self._platforms}
+        return counts.pop() if len(counts) == 1 else None
 
     def unused(self) -> list[Path]:
         """The files outside the chains, among them all that saw a forgotten row."""
@@ -162,6 +169,19 @@ class Replay:
                 f"{time.perf_counter() - began:.1f} s"
             )
 
+    def _turns(self) -> int:
+        """In how many groups CPU ranks must work, one after another. More threads than cores are ruinously slow."""
+        ranks, share = self._run.ranks, torch.get_num_threads()
+        needed = -(-self._threads // share) if self._run.device.type == "cpu" else 1
+        turns: int = min(max(ranks.gather(needed)), self._run.trainer.num_devices)
+        if turns > 1:
+            rank_zero_warn(
+                f"SISA's stages run on {self._threads} threads, so that the number of ranks does not change the "
+                f"result, and the ranks take turns. With `SISA(threads={share})` from the first `fit` on, they would "
+                "all work at once."
+            )
+        return turns
+
     def _deal(self) -> list[int]:
         """Each shard's rank: the longest work first, to the rank with the least."""
         work = []
@@ -187,8 +207,8 @@ class Replay:
                 logger.log_metrics(named, offset + step)
 
 
-def _usable(threads: int) -> int:
-    """OpenMP hangs if a forked rank starts threads that its parent had running."""
+def usable_threads(threads: int) -> int:
+    """As many as are safe: OpenMP hangs if a forked rank starts threads that its parent had running."""
     forked = type(multiprocessing.current_process()).__name__ == "ForkProcess"
     return min(threads, torch.get_num_threads()) if forked else threads
 

@@ -14,7 +14,7 @@ from lightning_unlearn.data.shards import Layout, Likelihood, check_likelihood
 from lightning_unlearn.engine.callback import UnlearningCallback
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.engine.stage_recipe import Budget, Recipe, changes, refuse_weight_callbacks
-from lightning_unlearn.engine.stage_replay import Replay, sharded
+from lightning_unlearn.engine.stage_replay import Replay, sharded, usable_threads
 from lightning_unlearn.engine.stage_trainer import StageTrainer
 from lightning_unlearn.errors import UnlearningError, check_count, first_few
 from lightning_unlearn.records.history import History
@@ -34,8 +34,8 @@ class SISA(UnlearningCallback):
         seed: Of the rows' places, the members' starts, the batches and the augmentation.
         likelihood: How likely each id is to be withdrawn, from 0 to 1: a mapping, in which a missing id counts as 0,
             or a function of the id as text. Likely leavers go to the last slices, which are the cheapest to replay.
-        threads: The threads of a stage on the CPU, whose number changes the rounding. By default, as many as torch
-            had in the first `fit`.
+        threads: The threads of a stage on the CPU, whose number changes the rounding. By default, as many as one
+            process would have had in the first `fit`, however many ranks there are.
     """
 
     prepared = True
@@ -59,6 +59,7 @@ class SISA(UnlearningCallback):
         self.seed = check_count("seed", seed, least=0)
         self.likelihood = likelihood
         self.threads = None if threads is None else check_count("threads", threads)
+        self._undivided_threads = torch.get_num_threads()  # a launcher is yet to divide the cores among the ranks
         self._plan: Replay | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -103,9 +104,9 @@ class SISA(UnlearningCallback):
             run.assumptions.append(f"No stage trains {first_few(outside)}, which were not fitted on the data either.")
         if self.likelihood is not None:
             run.assumptions.append("No id's `likelihood` was worked out from other ids' rows.")
-        recipe = plan.recipe
+        settings = plan.recipe.layout | asdict(plan.recipe.budget) | {"threads": plan.threads_used()}
         return Outcome(
-            parameters={"bound": "exact", **recipe.layout, **asdict(recipe.budget), "bit_identical": not caveats},
+            parameters={"bound": "exact", **settings, "bit_identical": not caveats},
             reference="A fresh SISA fit on the retained rows, with the same seed and settings.",
             obsolete=run.ranks.on_zero(plan.unused),
             cost=cost,
@@ -154,7 +155,8 @@ class SISA(UnlearningCallback):
                 "train a new model in another `dirpath`."
             )
         member, start = StageTrainer(run, model, budget, self.seed).describe()
-        recipe = Recipe("", layout, budget, member, start, self.threads or torch.get_num_threads())
+        threads = self.threads or (self._undivided_threads if run.ranks.size > 1 else torch.get_num_threads())
+        recipe = Recipe("", layout, budget, member, start, usable_threads(threads))
         return replace(recipe, key=digest([layout, asdict(budget), member, start]))
 
     def _replay(self, run: Run, recipe: Recipe, start: str) -> Replay:

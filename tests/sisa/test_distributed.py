@@ -3,6 +3,7 @@
 import os
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -12,6 +13,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_unlearn import ShardedModule
 from tests.sisa.common import Member, bits, fit, loader, placed, trainer, without
+from tests.support import python
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
@@ -70,9 +72,13 @@ def test_the_number_of_ranks_does_not_change_the_bits(tmp_path):
     assert bits(model) == bits(fit(tmp_path / "c", Data(gone), Chatty)[0])
 
 
+def test_nor_do_the_threads_that_lightning_deals_out_to_the_ranks():
+    python(Path(__file__).with_name("threads_script.py"))
+
+
 def test_an_idle_rank_outwaits_the_strategys_timeout(tmp_path, monkeypatch):
     model, _ = fit(tmp_path)
-    monkeypatch.setattr(Member, "on_train_start", lambda self: time.sleep(6))
+    monkeypatch.setattr(Member, "on_train_start", lambda self: time.sleep(5))
     impatient = trainer(tmp_path, **ranks(2, timeout=timedelta(seconds=4)))
     impatient.unlearn(placed(1, 2)[:1], model=model, train_dataloaders=loader()).verify(model)
 

@@ -169,12 +169,13 @@ def test_a_replay_keeps_the_fits_threads_unless_told_otherwise(tmp_path):
     torch.set_num_threads(2)
     try:
         same = trainer(tmp_path, {"threads": None}).unlearn(["p0"], model=model, train_dataloaders=loader())
-        assert same.parameters["bit_identical"]
+        assert (same.parameters["bit_identical"], same.parameters["threads"]) == (True, 1)
         assert (threads, torch.get_num_threads()) == ({1}, 2)
         other = trainer(tmp_path, {"threads": 2}).unlearn(["p1"], model=model, train_dataloaders=loader())
     finally:
         torch.set_num_threads(own)
     assert any("number of threads" in sentence for sentence in other.assumptions)
+    assert other.parameters["threads"] is None
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
