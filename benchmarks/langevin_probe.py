@@ -1,16 +1,15 @@
 """Langevin on a linear head: the steps that a request takes, beside the published bound and honest retraining.
 
-    python -m benchmarks.langevin_probe --data FOLDER [--task ten]
+    python -m benchmarks.langevin_probe --data FOLDER [--task ten] [--rows 1 10]
 
 `pair` is the paper's setting on Fashion-MNIST's pixels: dresses against bags, λ = 1e-6·n, τ = 0.03, δ = 1/n.
 `ten` is all classes on ResNet-18 features, at the temperature that makes one row free. Each request is a first one.
 Retraining starts at zero, has no noise, and stops within half a point of the unlearned head's test accuracy, which the
-noise moves by about that much.
+noise moves by about that much. The training is kept in `--work`, so the benchmark can be run in parts.
 """
 
 import shutil
 import tempfile
-import time
 from pathlib import Path
 
 import torch
@@ -81,28 +80,29 @@ def retraining(train, test, outputs, decay, make_optimizer, goal):
 def main():
     options = parser(__doc__)
     options.add_argument("--task", choices=["pair", "ten"], default="pair")
-    options.add_argument("--work", type=Path, default=Path("checkpoints/heads"), help="folder of the cached features")
+    options.add_argument("--work", type=Path, default=Path("checkpoints/heads"), help="folder for features and runs")
+    options.add_argument("--rows", type=int, nargs="*", default=[1, 10, 100, 1000], help="the requests' sizes")
     arguments = options.parse_args()
     train, test, outputs, steps, settings = {"pair": pair, "ten": ten}[arguments.task](arguments)
     probe = LinearProbe(nn.Identity(), train[0].shape[1], outputs)
     unit_train, unit_test = ((probe.encode(inputs)[0].float() / UNIT, labels) for inputs, labels in (train, test))
     order = torch.randperm(len(train[0]), generator=torch.Generator().manual_seed(0))
 
+    trained = arguments.work / f"langevin-{arguments.task}"
+
+    def trainer(folder):
+        return quiet_trainer(arguments.work, Langevin(epsilon=1.0, **settings, dirpath=folder), max_steps=steps)
+
     with tempfile.TemporaryDirectory() as root:
-
-        def trainer(folder):
-            return quiet_trainer(root, Langevin(epsilon=1.0, **settings, dirpath=Path(root, folder)), max_steps=steps)
-
-        start = time.perf_counter()
-        trainer("trained").fit(probe, DataLoader(TensorDataset(*train), 1000))
-        seconds, trained = time.perf_counter() - start, accuracy(probe(test[0]), test[1])
-        print(f"{len(train[0]):,} rows; {steps} training steps in {seconds:.1f} s; accuracy {trained:.2f}")
-        print("rows  steps  published  ratio  seconds  accuracy  descent  L-BFGS")
-        for count in (1, 10, 100, 1000):
-            shutil.copytree(Path(root, "trained"), Path(root, str(count)))
-            probe, start = LinearProbe(nn.Identity(), train[0].shape[1], outputs), time.perf_counter()
-            certificate = trainer(str(count)).unlearn(order[:count], model=probe)
-            seconds, reached = time.perf_counter() - start, accuracy(probe(test[0]), test[1])
+        if not trained.exists():
+            trainer(Path(root, "new")).fit(probe, DataLoader(TensorDataset(*train), 1000))
+            shutil.move(Path(root, "new"), trained)
+            print(f"{len(train[0]):,} rows; {steps} training steps; accuracy {accuracy(probe(test[0]), test[1]):.2f}")
+        print("rows  steps  published  ratio  accuracy  descent  L-BFGS")
+        for count in arguments.rows:
+            probe = LinearProbe(nn.Identity(), train[0].shape[1], outputs)
+            certificate = trainer(shutil.copytree(trained, Path(root, str(count)))).unlearn(order[:count], model=probe)
+            reached = accuracy(probe(test[0]), test[1])
 
             ran = certificate.parameters
             published = ConvexLangevin(*(ran[name] for name in CHAIN)).published(ran["temperature"])
@@ -116,9 +116,7 @@ def main():
                 )
             ]
             ratio = f"{needed / ran['steps']:.1f}" if ran["steps"] else "-"
-            print(
-                f"{count:>4}{ran['steps']:>7}{needed:>11}{ratio:>7}{seconds:>9.2f}{reached:>10.2f}", *passes, sep="  "
-            )
+            print(f"{count:>4}{ran['steps']:>7}{needed:>11}{ratio:>7}{reached:>10.2f}", *passes, sep="  ")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ _BATCH = 4
 _NEGLIGIBLE = 1e-12
 _DROPOUT = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _BATCH_NORM = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _FIX = "`opacus.validators.ModuleValidator.fix(model)` swaps such layers for ones that work"
 _COUPLED = (
     "A row's gradient depends on the other rows of its batch, so clipping does not bound its influence. The usual "
@@ -47,6 +48,8 @@ def check_layers(module: nn.Module) -> None:
             problems.append(
                 f"{name!r} ({type(layer).__name__}) has no per-row gradient in Opacus: replace or freeze it"
             )
+        if isinstance(layer, _CONVOLUTIONS) and layer.padding_mode != "zeros":
+            problems.append(f"{name!r} has a `padding_mode`, which Opacus ignores: pad in a layer of its own")
     trainable = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
     if coarse := [name for name, tensor in trainable.items() if tensor.dtype not in (torch.float32, torch.float64)]:
         problems.append(f"{first_few(coarse)} would round the noise away: keep trainable weights in float32")

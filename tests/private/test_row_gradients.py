@@ -181,6 +181,7 @@ def test_coupled_losses_are_refused_and_random_ones_are_not(random, loss, messag
         (nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3, affine=False)), "GroupNorm"),
         (nn.Sequential(nn.LSTM(6, 3), nn.MultiheadAttention(3, 1)), "(?s)LSTM.*MultiheadAttention"),
         (nn.Embedding(6, 3, max_norm=1.0), "max_norm"),
+        (nn.Conv1d(8, 3, 3, padding=1, padding_mode="reflect"), "padding_mode"),
         (nn.Linear(6, 3).bfloat16(), "float32"),
         (nn.Linear(6, 3).requires_grad_(False), "no trainable"),
         (Net(lambda m, x: F.linear(x, m.out.weight), out=nn.Linear(6, 3)), "do not add up"),
