@@ -1,8 +1,8 @@
 """SISA beside Retrain of one model, on Fashion-MNIST with a small CNN, in one process.
 
-python -m benchmarks.sisa --data FOLDER [single] [shards] [sizes] [--width 8]
+python -m benchmarks.sisa --data FOLDER [single] [shards] [sizes]
 
-Each part times its own Retrain. The results gather in --results, and are plotted beside it.
+Every measurement is saved in --results at once, and is not made again. The plot is drawn beside that file.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import logging
 import tempfile
 import time
 import warnings
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 
@@ -28,100 +28,97 @@ from recipes.datasets import fashion_mnist
 from recipes.small_cnn import SmallCNN, accuracy
 
 SHARDS, SLICES = 8, 4
-REPEATS = {1: 8, 3: 6, 10: 3, 30: 2, 100: 2, 300: 2}  # by request size: the cost of a small request varies most
+SEEDS = (0, 1, 2)
+OTHER_SHARDS = (2, 4, 16, 32)
+REPEATS = {3: 4, 10: 2, 30: 1, 300: 1}  # by request size: the cost of a small request varies most
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
 class Side:
-    """A fitted model, whose requests are timed from the call to the certificate."""
+    """A model whose requests are timed from the call to the certificate: SISA's, or without `shards`, Retrain's."""
 
     def __init__(self, arguments, data, shards=None, seed=0):
-        folder = tempfile.mkdtemp(dir=arguments.scratch)
-        member = partial(SmallCNN, arguments.width, arguments.lr if shards is None else arguments.member_lr)
-        self.model = member() if shards is None else ShardedModule(member, shards)
-        self.method = Retrain(dirpath=folder) if shards is None else SISA(slices=SLICES, seed=seed, dirpath=folder)
-        off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-        self.trainer = L.Trainer(max_epochs=arguments.epochs, devices=1, callbacks=[self.method], **off)
+        L.seed_everything(seed, verbose=False)
+        folder, member = tempfile.mkdtemp(dir=arguments.scratch), partial(SmallCNN, arguments.width, arguments.lr)
+        self.model = ShardedModule(member, shards) if shards else member()
+        method = SISA(slices=SLICES, seed=seed, dirpath=folder) if shards else Retrain(dirpath=folder)
+        self.trainer = L.Trainer(max_epochs=arguments.epochs, devices=1, callbacks=[method], **QUIET)
         train, self.test = data
+        self.loader = DataLoader(train, arguments.batch_size, shuffle=True)
         self.left = np.random.default_rng(seed).permutation(len(train))
         self.places = np.stack(place(as_ids(np.arange(len(train))), shards or 1, SLICES, seed), 1)
-        started = time.perf_counter()
-        self.trainer.fit(self.model, DataLoader(train, arguments.batch_size, shuffle=True))
-        self.fit_seconds = time.perf_counter() - started
+        if shards:  # Retrain discards the weights, so it can as well adopt an untrained model
+            self.trainer.fit(self.model, self.loader)
 
     def forget(self, count=1, cell=None):
         """Seconds to forget random rows, from one shard and slice if `cell` names them."""
         rows = (self.left if cell is None else self.left[(self.places[self.left] == cell).all(1)])[:count]
         self.left = self.left[~np.isin(self.left, rows)]
         started = time.perf_counter()
-        self.trainer.unlearn(rows.tolist())
+        self.trainer.unlearn(rows.tolist(), model=self.model, train_dataloaders=self.loader)
         return time.perf_counter() - started
 
-    def accuracy(self):
-        return accuracy(self.model, self.test)
+    def result(self, seconds):
+        return {"seconds": seconds, "accuracy": accuracy(self.model, self.test)}
 
 
-def single(arguments, data, baseline):
-    """Three seeds, in turns with Retrain. Each loses a row from every shard, two from each slice position."""
-    result = {name: [] for name in ("retrain_seconds", "retrain_accuracy", "fit_seconds", "seconds", "accuracy")}
-    for seed in range(3):
-        result["retrain_seconds"].append(baseline.forget())
-        result["retrain_accuracy"].append(baseline.accuracy())
-        side = Side(arguments, data, SHARDS, seed)
-        result["fit_seconds"].append(side.fit_seconds)
-        result["seconds"] += [side.forget(cell=(shard, shard % SLICES)) for shard in range(SHARDS)]
-        result["accuracy"].append(side.accuracy())
-    retrain, seconds = fmean(result["retrain_seconds"]), fmean(result["seconds"])
-    by_slice = ", ".join(f"{fmean(result['seconds'][start::SLICES]):.2f}" for start in range(SLICES))
-    print(f"Retrain: {retrain:.1f} s, accuracy {fmean(result['retrain_accuracy']):.2f}")
-    print(f"SISA: fit {fmean(result['fit_seconds']):.1f} s, accuracy {fmean(result['accuracy']):.2f}")
-    print(f"one deletion: {seconds:.2f} s ({by_slice} by slice), {retrain / seconds:.1f} times faster")
-    return result
+def measurements(arguments, data):
+    """For each part, the functions that make its measurements, by name."""
+
+    def retrain(seed):
+        side = Side(arguments, data, seed=seed)
+        return side.result([side.forget()])
+
+    def one_row(shards, seed, requests):
+        """Equally many rows from each slice position, so that the mean is that of a row picked at random."""
+        side = Side(arguments, data, shards, seed)
+        return side.result([side.forget(cell=(number % shards, number % SLICES)) for number in range(requests)])
+
+    ensemble = cache(lambda: Side(arguments, data, SHARDS))
+
+    def many_rows(size):
+        return ensemble().result([ensemble().forget(size) for _ in range(REPEATS[size])])
+
+    single = {}
+    for seed in SEEDS:  # in turns, so that a drift in the machine's speed hits both
+        single |= {f"retrain {seed}": partial(retrain, seed), f"single {seed}": partial(one_row, SHARDS, seed, SHARDS)}
+    return {
+        "single": single,
+        "shards": {f"shards {count}": partial(one_row, count, 0, SLICES) for count in OTHER_SHARDS},
+        "sizes": {f"sizes {size}": partial(many_rows, size) for size in REPEATS},
+    }
 
 
-def shards(arguments, data, baseline):
-    """One deletion from each slice position, for each number of shards."""
-    retrain, points = baseline.forget(), []
-    for count in (1, 2, 4, 8, 16, 32):
-        side = Side(arguments, data, count)
-        seconds = fmean(side.forget(cell=(number % count, number)) for number in range(SLICES))
-        points.append(point(count, seconds / retrain, expected_cost(count, SLICES), side))
-    return {"points": points, "retrain_seconds": retrain, "retrain_accuracy": baseline.accuracy()}
+def mean(results, names):
+    """Seconds a request, and accuracy."""
+    return fmean(fmean(results[name]["seconds"]) for name in names), fmean(results[name]["accuracy"] for name in names)
 
 
-def sizes(arguments, data, baseline):
-    """Requests for rows picked at random, one after another."""
-    retrain, side, points = baseline.forget(), Side(arguments, data, SHARDS), []
-    for size, repeats in REPEATS.items():
-        seconds = fmean(side.forget(size) for _ in range(repeats))
-        points.append(point(size, seconds / retrain, expected_cost(SHARDS, SLICES, size), side))
-    return {"points": points, "retrain_seconds": retrain, "retrain_accuracy": baseline.accuracy()}
-
-
-def point(at, cost, expected, side):
-    result = {"at": at, "cost": cost, "accuracy": side.accuracy()}
-    print(f"{at:4}: {cost:.3f} of Retrain's time (formula {expected:.3f}), accuracy {result['accuracy']:.2f}")
-    return result
-
-
-def plot(results, path):
+def report(results, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 5.6), layout="constrained")
+    retrain, single = (mean(results, [f"{side} {seed}" for seed in SEEDS]) for side in ("retrain", "single"))
+    print(f"Retrain: {retrain[0]:.1f} s, accuracy {retrain[1]:.2f}")
+    print(f"SISA: {single[0]:.2f} s, accuracy {single[1]:.2f}, {retrain[0] / single[0]:.1f} times faster")
     columns = {
-        "shards": ("Shards (one row forgotten)", lambda count: expected_cost(count, SLICES)),
-        "sizes": (f"Rows in a request ({SHARDS} shards)", lambda size: expected_cost(SHARDS, SLICES, size)),
+        "shards": ("Shards (one row forgotten)", SHARDS, OTHER_SHARDS, lambda count: expected_cost(count, SLICES)),
+        "sizes": (f"Rows in a request ({SHARDS} shards)", 1, REPEATS, lambda size: expected_cost(SHARDS, SLICES, size)),
     }
+    figure = Figure(figsize=(9, 5.6), layout="constrained")
     axes = figure.subplots(2, 2, sharex="col", sharey="row")
-    for (top, bottom), (name, (label, formula)) in zip(axes.T, columns.items(), strict=True):
-        at, cost, right = ([point[key] for point in results[name]["points"]] for key in ("at", "cost", "accuracy"))
-        grid = range(1, at[-1] + 1)
+    for (top, bottom), (part, (label, common, others, formula)) in zip(axes.T, columns.items(), strict=True):
+        points = {at: mean(results, [name]) for at in others if (name := f"{part} {at}") in results}
+        points = dict(sorted((points | {common: single}).items()))
+        for at, (seconds, right) in points.items():
+            print(f"{part} {at:3}: {seconds / retrain[0]:.3f} of Retrain (formula {formula(at):.3f}), {right:.2f}%")
+        grid = range(min(points), max(points) + 1)
         top.loglog(grid, list(map(formula, grid)), color="C1", label="Formula")
-        top.plot(at, cost, "o", color="C0", label="SISA, measured")
+        top.plot(list(points), [seconds / retrain[0] for seconds, _ in points.values()], "o", label="SISA, measured")
         top.axhline(1, color="gray", linestyle="--", label="Retrain")
         top.set_yticks(ticks := [0.02, 0.05, 0.1, 0.2, 0.5, 1], map(str, ticks))
-        bottom.plot(at, right, "o-", color="C0")
-        bottom.axhline(results[name]["retrain_accuracy"], color="gray", linestyle="--")
-        bottom.set_xticks(at, map(str, at))
+        bottom.plot(list(points), [right for _, right in points.values()], "o-")
+        bottom.axhline(retrain[1], color="gray", linestyle="--")
+        bottom.set_xticks(list(points), map(str, points))
         bottom.set_xlabel(label)
     for each in axes.flat:
         each.minorticks_off()
@@ -131,40 +128,42 @@ def plot(results, path):
     axes[0, 1].legend(loc="lower right")
     figure.suptitle(f"SISA with {SLICES} slices on Fashion-MNIST")
     figure.savefig(path, dpi=100)
+    print(f"plot: {path}")
 
 
 def main():
-    parts = {part.__name__: part for part in (single, shards, sizes)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; by default all")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="single, shards or sizes; by default all")
     parser.add_argument("--data", default="data", help="the folder of Fashion-MNIST's files")
-    parser.add_argument("--results", type=Path, default="checkpoints/sisa.json")
+    parser.add_argument("--results", type=Path, default="checkpoints/sisa.json", help="delete it to measure again")
     parser.add_argument("--width", type=int, default=8, help="the channels of the first layer")
-    parser.add_argument("--lr", type=float, default=0.015, help="the single model's peak learning rate")
-    parser.add_argument("--member-lr", type=float, default=0.015, help="a member's")
+    parser.add_argument("--lr", type=float, default=0.015, help="the peak learning rate")
     parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--batch-size", type=int, default=128)
+    parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--rows", type=int, help="use only this many, for a quick look")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - parts.keys():
-        parser.error(f"unknown parts: {sorted(unknown)}")
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning[.]")
     data = [Subset(split, range(len(split))[: arguments.rows]) for split in fashion_mnist(arguments.data)]
-    L.seed_everything(0, verbose=False)
+    parts = measurements(arguments, data)
+    if unknown := set(arguments.parts) - parts.keys():
+        parser.error(f"unknown parts: {sorted(unknown)}")
 
+    settings = ", ".join(f"{name} {vars(arguments)[name]}" for name in ("width", "lr", "epochs", "batch_size", "rows"))
     stored = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}
-    results = stored.setdefault(f"width {arguments.width}", {})
+    results = stored.setdefault(settings, {})
+    arguments.results.parent.mkdir(parents=True, exist_ok=True)
+    print(f"{settings}, {torch.get_num_threads()} threads")
     with tempfile.TemporaryDirectory() as arguments.scratch:
-        baseline = Side(arguments, data)
-        print(f"{sum(p.numel() for p in baseline.model.parameters()):,} parameters, {torch.get_num_threads()} threads")
-        for name in arguments.parts or parts:
-            results[name] = parts[name](arguments, data, baseline)
-            arguments.results.parent.mkdir(parents=True, exist_ok=True)
-            arguments.results.write_text(json.dumps(stored, indent=1))
-    if {"shards", "sizes"} <= results.keys():
-        plot(results, arguments.results.with_suffix(".png"))
-        print(f"plot: {arguments.results.with_suffix('.png')}")
+        for shards in (None, 1):  # neither side pays for torch's first calls
+            Side(arguments, [Subset(data[0], range(256)), None], shards).forget()
+        for part in arguments.parts or parts:
+            for name in [name for name in parts[part] if name not in results]:
+                results[name] = parts[part][name]()
+                arguments.results.write_text(json.dumps(stored, indent=1))
+                print("{}: {:.2f} s a request, accuracy {:.2f}".format(name, *mean(results, [name])), flush=True)
+    if parts["single"].keys() <= results.keys():
+        report(results, arguments.results.with_suffix(".png"))
 
 
 if __name__ == "__main__":
