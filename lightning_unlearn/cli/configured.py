@@ -1,0 +1,141 @@
+"""What `fit` and `unlearn` share: a Trainer, a model, its data and a method, built by LightningCLI from one config."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import ArgumentParser
+from lightning.pytorch import LightningModule
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+import lightning_unlearn
+from lightning_unlearn.engine.callback import UnlearningCallback
+from lightning_unlearn.engine.checks import method_of
+from lightning_unlearn.engine.trainer import Trainer
+from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.modules.sharded import ShardedModule
+from lightning_unlearn.records.lineage import Lineage
+
+LATEST = "latest"
+
+
+class Configured(LightningCLI):
+    """Parses a command's words and builds its objects. It runs nothing."""
+
+    trainer: Trainer
+
+    def __init__(
+        self, command: str, description: str | None, words: Sequence[str], declare: Callable[[ArgumentParser], None]
+    ) -> None:
+        self._words, self._declare = list(words), declare
+        if str(Path.cwd()) not in sys.path:  # as `python -m` does, so that a config can name the user's own modules
+            sys.path.insert(0, str(Path.cwd()))
+        for name in lightning_unlearn.__all__:  # so that `Ridge` will do for `lightning_unlearn.Ridge`
+            getattr(lightning_unlearn, name)
+        super().__init__(
+            trainer_class=Trainer,
+            save_config_callback=None,
+            parser_kwargs={
+                "prog": f"lightning-unlearn {command}",
+                "usage": "%(prog)s --config FILE [options]",
+                "description": description,
+            },
+            run=False,
+        )
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        self._declare(parser)
+        parser.add_argument(
+            "--weights_only", type=bool | None, help="false lets a checkpoint that you trust be unpickled"
+        )
+        super().add_default_arguments_to_parser(parser)
+        parser.add_lightning_class_args(UnlearningCallback, "method", subclass_mode=True, required=False)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(self._words)
+        if self.config.get("method") is None:  # it may be among `trainer.callbacks` instead
+            parser.callback_keys.remove("method")
+
+    def before_instantiate_classes(self) -> None:
+        member = self.config.model.get("init_args.factory")
+
+        def ensemble(kind: type[ShardedModule], *args: Any, **options: Any) -> ShardedModule:
+            if self.config.get("optimizer"):
+                raise UnlearningError(
+                    "The `optimizer` block would not reach a ShardedModule's members. Set it in their own arguments."
+                )
+            if member is not None and not isinstance(member, str):
+                options["factory"] = _Member(member)
+            return kind(*args, **options)
+
+        # This also keeps LightningCLI from handing the ensemble's hyperparameters to each member as its own.
+        self.parser.add_instantiator(ensemble, ShardedModule, prepend=True)
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except ValueError as error:
+            cause = error
+            while isinstance(cause.__cause__, ValueError):  # jsonargparse buries it in a dump of the whole block
+                cause = cause.__cause__
+            raise UnlearningError(str(cause)) from error
+
+    def method(self) -> Any:
+        """The config's one unlearning callback."""
+        try:
+            return method_of(self.trainer)
+        except UnlearningError as error:
+            raise UnlearningError(
+                "The config needs exactly one unlearning method. Give it a `method` block, or an option such as "
+                "`--method Retrain`, and list no other under `trainer.callbacks`."
+            ) from error
+
+    def folder(self) -> Path | None:
+        """The lineage's folder, if it can be told without a checkpoint: `dirpath`, or where the config lies."""
+        beside = (Path(config.absolute).parent for config in self.config.get("config") or ())
+        return self.method().given_dirpath or next((path for path in beside if Lineage(path).ledger.exists()), None)
+
+    def checkpoint(self, name: str | None) -> str | None:
+        """The value of `--ckpt_path` as the Trainer takes it."""
+        if name != LATEST:
+            if name not in (None, "last", "best", "hpc") and ":" not in str(name) and not Path(str(name)).is_file():
+                raise UnlearningError(f"There is no checkpoint {name}. Check `--ckpt_path`.")
+            return name
+        if (folder := self.folder()) is None:
+            raise UnlearningError(
+                "The method has no `dirpath`, so the model's folder is not known. Use the config that `fit` saved in "
+                "that folder, or pass `--method.dirpath FOLDER` or `--ckpt_path FILE`."
+            )
+        if (path := latest_checkpoint(folder)) is None:
+            raise UnlearningError(
+                f"{folder} holds no checkpoint of a finished `fit` or request. Check `dirpath`, or pass "
+                "`--ckpt_path FILE`, as for a model that was trained elsewhere."
+            )
+        return str(path)
+
+
+def trained_checkpoint(folder: Path, requests: int) -> Path:
+    """Where `fit` leaves a model that has been through this many requests."""
+    return folder / f"trained-{requests:04d}.ckpt"
+
+
+def latest_checkpoint(folder: Path) -> Path | None:
+    """The last of trained-0000, clean-0001, trained-0001 and so on. It goes by name: only rank 0 reads the ledger."""
+    found = [path for kind in ("clean", "trained") for path in folder.glob(f"{kind}-*.ckpt")]
+    numbered = [(int(number), path) for path in found if (number := path.stem.partition("-")[2]).isdecimal()]
+    return max(numbered)[1] if numbered else None
+
+
+@dataclass
+class _Member:
+    """Builds all of a member at each call. jsonargparse's own factory builds nested modules once, for all to share."""
+
+    block: Any
+
+    def __call__(self) -> LightningModule:
+        parser = ArgumentParser(exit_on_error=False)
+        parser.add_subclass_arguments(LightningModule, "member", fail_untyped=False)
+        member: LightningModule = parser.instantiate(parser.parse_object({"member": self.block})).member
+        return member

@@ -1,0 +1,40 @@
+# A softmax head on a frozen ResNet-50, trained by noisy full-batch steps. A request reads no image.
+#
+# The backbone must never have seen a row that may be forgotten. One pretrained on ImageNet is NOT public with respect
+# to ImageNet's own rows. If your images are others, `weights: IMAGENET1K_V2` takes torchvision's.
+seed_everything: 0
+
+method:
+  class_path: lightning_unlearn.Langevin
+  init_args:
+    epsilon: 1.0
+    delta: 1.0e-5
+    weight_decay: 1.0e-4
+    expected_forget: 10  # rows that need no further step; more cost steps, and a higher value costs noise
+    dirpath: checkpoints/imagenet/langevin
+
+model:
+  class_path: lightning_unlearn.LinearProbe
+  init_args:
+    num_features: 2048
+    num_classes: 1000
+    backbone:
+      class_path: recipes.resnet.Backbone
+      init_args:
+        architecture: resnet50
+        weights: data/public-resnet50.pt
+
+data:
+  class_path: recipes.image_folder.ImageNet
+  init_args:
+    root: data/imagenet
+    batch_size: 256
+    augment: false
+    mean: [0.485, 0.456, 0.406]  # as the backbone was trained
+    std: [0.229, 0.224, 0.225]
+
+trainer:
+  max_steps: 5000  # each reads all the cached features
+  precision: bf16-mixed
+  enable_checkpointing: false
+  default_root_dir: checkpoints/imagenet/langevin
