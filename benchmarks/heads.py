@@ -8,16 +8,19 @@ Every time is that of a whole `trainer.unlearn` call, with its writes to disk.
 import logging
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 import lightning as L
 import numpy as np
 import torch
+from sklearn import neighbors
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
+from sklearn.naive_bayes import GaussianNB
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.heads_features import ResNetFeatures, parser, resnet_features
@@ -44,6 +47,7 @@ def timed(work: Callable[..., Any], *arguments: Any) -> float:
 def fitted(callback: Any, model: LinearProbe, loader: Any, work: Path) -> Iterator[L.Trainer]:
     """A Trainer that has fitted the probe, in a folder that is deleted afterwards."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
     work.mkdir(parents=True, exist_ok=True)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     with tempfile.TemporaryDirectory(dir=work) as root:
@@ -75,7 +79,7 @@ class Bench:
         times, costs = [], []
         for request in self.order[: count * size].reshape(count, size):
             times.append(timed(trainer.unlearn, request))
-            costs.append(dict(trainer.callbacks[0].cost))
+            costs.append(trainer.callbacks[0].cost | {"accuracy": round(self.accuracy(), 2)})
         return times, costs
 
     def compare(self, times: list[float], refit: float, reference: Any) -> None:
@@ -96,6 +100,7 @@ class Bench:
         with self.fitted(callback := Newton(**TARGET)) as trainer:
             times, costs = self.requests(trainer, 7)
         print(f"  passes over the features: {[cost['passes'] for cost in costs]}")
+        print(f"  accuracy after each request: {[cost['accuracy'] for cost in costs]}")
         rows, labels = scaled(self.inputs), self.labels.numpy()
         # scikit-learn stops on the gradient's largest entry and not on its norm, which favours it.
         reference = LogisticRegression(solver="newton-cg", tol=callback.tolerance, fit_intercept=False, warm_start=True)
@@ -110,25 +115,31 @@ class Bench:
 
     def sequence(self, callback: Any, count: int) -> None:
         with self.fitted(callback) as trainer:
-            times, accuracies, tenth = [], [], count // 10
+            times, passes, accuracies = [], [], []
             for number, row in enumerate(self.order[:count].tolist()):
                 times.append(timed(trainer.unlearn, [row]))
-                if number in (0, count - 1):
-                    accuracies.append(f"{self.accuracy():.2f} in {callback.cost['passes']} passes")
-        first, last = 1000 * median(times[:tenth]), 1000 * median(times[-tenth:])
-        print(f"  {count:,} single deletions: median {first:.1f} ms in the first tenth, {last:.1f} ms in the last")
-        print(f"  accuracy after the first: {accuracies[0]}; after the last: {accuracies[1]}")
+                passes.append(callback.cost["passes"])
+                if not 10 <= number < count - 10:
+                    accuracies.append(self.accuracy())
+        tenths = [[median(part) for part in np.array_split(values, 10)] for values in (times, passes)]
+        print(f"  {count:,} single deletions, median ms of each tenth: {[round(1000 * t) for t in tenths[0]]}")
+        print(f"  median passes of each tenth: {[round(p) for p in tenths[1]]}")
+        print(f"  mean accuracy, first ten: {mean(accuracies[:10]):.2f}; last ten: {mean(accuracies[10:]):.2f}")
 
     def others(self) -> None:
-        for callback, count, size in (
-            (NearestCentroid(), 5, 100),
-            (NaiveBayes(), 5, 100),
-            (DescentToDelete(**TARGET), 1, 100),
-            (CertifiedRemoval(**TARGET), 5, 1),
+        for callback, count, size, reference in (
+            (NearestCentroid(), 5, 100, neighbors.NearestCentroid()),
+            (NaiveBayes(), 5, 100, GaussianNB()),
+            (DescentToDelete(**TARGET), 1, 100, None),
+            (CertifiedRemoval(**TARGET), 3, 1, None),
         ):
             with self.fitted(callback) as trainer:
                 times, costs = self.requests(trainer, count, size)
             print(f"  {size} rows: {1000 * median(times):.0f} ms, accuracy {self.accuracy():.2f}")
+            if reference is not None:
+                keep = self.order[count * size :]
+                reference.fit(scaled(self.inputs[keep]), self.labels[keep])
+                print(f"  scikit-learn's accuracy: {self.accuracy(reference):.2f}")
             for name in ("passes", "budget_used", "retrained"):
                 if any(cost.get(name) for cost in costs):
                     print(f"  {name}: {[round(cost[name], 2) for cost in costs]}")

@@ -1,8 +1,9 @@
-"""`Ridge` on synthetic features of ImageNet's shape: a deletion of 100 rows, beside its own refit from the cache.
+"""A deletion of 100 rows from a head of ImageNet's shape, 2,048 synthetic features and 1,000 classes.
 
-    python -m benchmarks.heads_imagenet
+    python -m benchmarks.heads_imagenet ridge                # beside its own refit from the cache
+    python -m benchmarks.heads_imagenet newton --rows 5000   # too wide for dense curvature
 
-It needs 5.4 GB of disk while it runs. The heap is read from /proc, so it needs Linux.
+All 1.28 million rows need 5.3 GB of disk while it runs. The heap is read from /proc, so it needs Linux.
 """
 
 import argparse
@@ -16,8 +17,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.heads import fitted, timed
-from lightning_unlearn import LinearProbe, Ridge
+from benchmarks.heads import TARGET, fitted, timed
+from lightning_unlearn import LinearProbe, Newton, Ridge
 from lightning_unlearn.engine.head_store import HeadState, HeadStore
 from lightning_unlearn.mechanisms.summaries import accumulate
 from lightning_unlearn.records.lineage import Lineage
@@ -49,17 +50,9 @@ def watch_heap(peak: list[int]) -> None:
         time.sleep(0.02)
 
 
-def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    options.add_argument("--rows", type=int, default=1_281_167)
-    options.add_argument("--work", type=Path, default=Path("checkpoints/heads"), help="folder for the run")
-    arguments = options.parse_args()
-    threading.Thread(target=watch_heap, args=(peak := [0],), daemon=True).start()
-
-    callback, model = Ridge(), LinearProbe(nn.Identity(), FEATURES, CLASSES)
-    loader = DataLoader(Synthetic(arguments.rows), batch_size=256, collate_fn=tuple)
-    with fitted(callback, model, loader, arguments.work) as trainer:
-        requests = np.random.default_rng(0).permutation(arguments.rows)[:700].reshape(7, 100)
+def ridge(model: LinearProbe, loader: DataLoader, work: Path) -> None:
+    with fitted(callback := Ridge(), model, loader, work) as trainer:
+        requests = np.random.default_rng(0).permutation(len(loader.dataset))[:700].reshape(7, 100)
         times = [timed(trainer.unlearn, request) for request in requests]
         print(f"  unlearn, 100 rows: {median(times):.3f} s (median of 7; the first {times[0]:.3f})", flush=True)
 
@@ -70,7 +63,25 @@ def main() -> None:
         seconds = time.perf_counter() - start
     print(f"  refit from the cache: {seconds:.1f} s, {seconds / median(times):.0f} times as long")
     print(f"  the same bits: {torch.equal(refit.weight.float(), model.head.weight)}")
-    print(f"  peak heap of the process, over the fit, the requests and the refit: {peak[0] / 1e9:.2f} GB")
+
+
+def newton(model: LinearProbe, loader: DataLoader, work: Path) -> None:
+    with fitted(callback := Newton(**TARGET), model, loader, work) as trainer:
+        seconds = timed(trainer.unlearn, range(100))
+    print(f"  unlearn, 100 rows: {seconds:.1f} s, {callback.cost['passes']} passes over the features")
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    options.add_argument("method", choices=["ridge", "newton"])
+    options.add_argument("--rows", type=int, default=1_281_167)
+    options.add_argument("--work", type=Path, default=Path("checkpoints/heads"), help="folder for the run")
+    arguments = options.parse_args()
+    threading.Thread(target=watch_heap, args=(peak := [0],), daemon=True).start()
+    loader = DataLoader(Synthetic(arguments.rows), batch_size=256, collate_fn=tuple)
+    measure = ridge if arguments.method == "ridge" else newton
+    measure(LinearProbe(nn.Identity(), FEATURES, CLASSES), loader, arguments.work)
+    print(f"  peak heap of the process, the fit included: {peak[0] / 1e9:.2f} GB")
 
 
 if __name__ == "__main__":

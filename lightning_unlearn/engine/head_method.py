@@ -171,6 +171,8 @@ class HeadMethod(UnlearningCallback):
                 f"{self.name} fits the head of a LinearProbe, but the model is a {type(run.model).__name__}. Wrap a "
                 "frozen backbone as `LinearProbe(backbone, num_features, num_classes)`."
             )
+        if run.device.type == "mps":  # Lightning's default on a Mac
+            raise UnlearningError(f"{self.name} computes in float64, which MPS lacks. Pass `accelerator='cpu'`.")
         return run.model
 
     def _store(self, run: Run) -> HeadStore:

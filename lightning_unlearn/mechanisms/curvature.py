@@ -59,7 +59,7 @@ def kronecker_curvature(objective: Objective, weights: Tensor) -> Curvature:
     across_values, left = torch.linalg.eigh(across / across.trace().clamp_min(1e-300))
     within_values, right = torch.linalg.eigh(within / (UNIT**2 * len(objective.rows)))
     values = torch.outer(across_values.clamp_min(0), within_values.clamp_min(0)) + objective.weight_decay
-    return {"left": left, "right": right, "values": values}
+    return {"left": left.float(), "right": right.float(), "values": values.float()}
 
 
 def precondition(curvature: Curvature, gradient: Tensor) -> Tensor:
@@ -68,5 +68,13 @@ def precondition(curvature: Curvature, gradient: Tensor) -> Tensor:
         factor = curvature["factor"]
         half = torch.linalg.solve_triangular(factor, gradient.float().view(-1, 1), upper=False)
         return torch.linalg.solve_triangular(factor.T, half, upper=True).view_as(gradient).double()  # type: ignore[no-any-return]
-    left, right = curvature["left"], curvature["right"]
-    return left @ (left.T @ gradient @ right / curvature["values"]) @ right.T
+    return (curvature["left"] @ (_rotated(curvature, gradient) / curvature["values"]) @ curvature["right"].T).double()
+
+
+def inverse_energy(curvature: Curvature, change: Tensor) -> float:
+    """⟨change, precondition(change)⟩ for Kronecker factors, in half the products."""
+    return float((_rotated(curvature, change).double().square() / curvature["values"]).sum())
+
+
+def _rotated(curvature: Curvature, matrix: Tensor) -> Tensor:
+    return curvature["left"].T @ matrix.float() @ curvature["right"]

@@ -93,9 +93,12 @@ class Softmax(Objective):
     loss_name = "softmax"
 
     def loss_and_slopes(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        log_chances = logits.log_softmax(dim=1)
-        loss = -log_chances.gather(1, labels[:, None]).sum()
-        return loss, log_chances.exp_().scatter_add_(1, labels[:, None], logits.new_full((len(labels), 1), -1))
+        # Classes run down the columns, as `blocks` lays them out, so that the kernels vectorise across rows.
+        shifted, labels = logits.T - logits.T.amax(dim=0), labels[None]
+        own = shifted.gather(0, labels)
+        totals = shifted.exp_().sum(dim=0)
+        slopes = shifted.div_(totals).scatter_add_(0, labels, torch.full_like(own, -1))
+        return (totals.log() - own).sum(), slopes.T
 
     def bend(self, logits: Tensor, change: Tensor) -> Tensor:
         chances = logits.softmax(dim=1)

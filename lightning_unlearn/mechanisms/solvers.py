@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_unlearn.errors import UnlearningError
-from lightning_unlearn.mechanisms.curvature import Curvature, kronecker_curvature, precondition
+from lightning_unlearn.mechanisms.curvature import Curvature, inverse_energy, kronecker_curvature, precondition
 from lightning_unlearn.mechanisms.objectives import Objective
 
 LEAST_TOLERANCE = 1e-12  # float64 computes these gradients to about 1e-15
@@ -91,7 +91,7 @@ def _inverse_hessian(history: deque[tuple[Tensor, Tensor, float]], curvature: Cu
     result = precondition(curvature, result)
     if history and "factor" not in curvature:  # a dense curvature has the right scale already
         _, change, product = history[-1]
-        result *= product / _dot(change, precondition(curvature, change))
+        result *= product / inverse_energy(curvature, change)
     for step, change, product in history:
         result.add_(step, alpha=shares.pop() - _dot(change, result) / product)
     return result

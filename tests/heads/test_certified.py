@@ -209,7 +209,7 @@ def test_retain_sensitivity_lowers_the_noise_by_the_retained_rows_alone(tmp_path
 @pytest.mark.parametrize("outputs", [1, 3])
 def test_certified_removal_charges_at_least_the_gradient_that_it_leaves(tmp_path, draws, outputs, kind):
     inputs, labels = blobs(outputs=outputs)
-    callback = CertifiedRemoval(**TARGET, weight_decay=0.02, noise_scale=1.0, noise_seed=1, dirpath=tmp_path / "a")
+    callback = CertifiedRemoval(**TARGET, weight_decay=0.05, noise_scale=1.0, noise_seed=1, dirpath=tmp_path / "a")
     trainer, model = fit(callback, inputs, labels, outputs)
     order = forget_set(kind, scaled(inputs), labels, kept(callback, "weights")["weights"])
     gone, retrained = [], []
@@ -217,7 +217,7 @@ def test_certified_removal_charges_at_least_the_gradient_that_it_leaves(tmp_path
         certificate = trainer.unlearn(request)
         gone += request
         weights, retained = kept(callback, "weights")["weights"].requires_grad_(), rest(gone)
-        loss = len(retained) * objective_value(weights, scaled(inputs)[retained], labels[retained], 0.02, True)
+        loss = len(retained) * objective_value(weights, scaled(inputs)[retained], labels[retained], 0.05, True)
         left = (torch.autograd.grad(loss, weights)[0] + draws[-1][1]).norm()
         assert left <= callback.cost["budget_used"] * certificate.parameters["budget"] + 1e-12 <= MU + 1e-12
         assert torch.equal(weights.float(), model.head.weight)
