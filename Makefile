@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DATA ?= $(firstword $(wildcard /usr/share/datasets/fashion-mnist) data)
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 .DEFAULT_GOAL := demo
 
 .venv/installed: pyproject.toml
@@ -20,3 +21,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/installed
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(BIN)/python -m benchmarks.headline --data "$(DATA)"

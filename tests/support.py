@@ -12,6 +12,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_unlearn.store import checkpoints
+
 ROOT = Path(__file__).parents[1]
 FEATURES, CLASSES = 6, 3
 
@@ -98,6 +100,15 @@ def same_bits(first, second):
 def files_in(folder):
     """The contents of every file under a folder, but for its lock."""
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != "lock"}
+
+
+def make_portable(folder):
+    """Take this machine's path out of a lineage that is to be kept as a fixture."""
+    for path in Path(folder).glob("clean-*.ckpt"):
+        checkpoint = checkpoints.load(path)
+        checkpoint[checkpoints.STAMP]["folder"] = path.parent.name
+        checkpoints.save(path, checkpoint)
+    Path(folder, "lock").unlink(missing_ok=True)
 
 
 def in_child(function, *args):

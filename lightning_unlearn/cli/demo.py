@@ -21,6 +21,8 @@ from lightning_unlearn.engine.trainer import Trainer
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.methods.noisy_finetune import NoisyFinetune
 from lightning_unlearn.methods.retrain import Retrain
+from lightning_unlearn.methods.ridge import Ridge
+from lightning_unlearn.modules.linear_probe import LinearProbe
 from lightning_unlearn.modules.unlearnable import UnlearnableModule
 from lightning_unlearn.records.certificate import Certificate
 
@@ -45,18 +47,22 @@ def run(arguments: Namespace) -> int:
             noisy = NoisyFinetune(epsilon=arguments.epsilon, delta=1e-5, dirpath=folder / "noisy")
         except ValueError as error:
             raise UnlearningError(str(error)) from error
-        original, unlearned, certificate = _compare(noisy, _network(), "unlearned (NoisyFinetune)")
-        _, retrained, _ = _compare(Retrain(dirpath=folder / "retrain"), _network(), "retrained")
-    table = [original, unlearned, retrained]
+        original, unlearned, certificate = _compare(noisy, _network(), "network", "unlearned")
+        _, retrained, _ = _compare(Retrain(dirpath=folder / "retrain"), _network(), "network", "retrained")
+        probe = LinearProbe(nn.Identity(), 64, 10, expansion=256)
+        *head, _ = _compare(Ridge(dirpath=folder / "ridge"), probe, "linear head", "unlearned")
+    table = [original, unlearned, retrained, *head]
     if arguments.json:
         print(json.dumps({"format_version": 1, "certificate": asdict(certificate), "table": table}, indent=2))
         return 0
-    print(f"{certificate}\n\n{'model':<28}{'test accuracy':>15}{'forgotten rows':>16}{'seconds':>10}")
+    print(f"{certificate}\n\n{'model':<24}{'method':<15}{'guarantee':<11}test accuracy  forgotten rows  seconds")
     for row in table:
         print(
-            f"{row['model']:<28}{row['test_accuracy']:>15.1%}{row['forgotten_accuracy']:>16.1%}{row['seconds']:>10.2f}"
+            f"{row['model']:<24}{row['method'] or '':<15}{row['kind'] or '':<11}{row['test_accuracy']:>13.1%}"
+            f"{row['forgotten_accuracy']:>16.1%}{row['seconds']:>9.2f}"
         )
     print("\nNoisyFinetune certifies a model that was trained with no preparation, but saves no training.")
+    print("Ridge keeps sums during `fit`, and subtracts the forgotten rows from them.")
     return 0
 
 
@@ -66,7 +72,7 @@ def _network() -> LightningModule:
 
 
 def _compare(
-    method: UnlearningCallback, model: LightningModule, name: str
+    method: UnlearningCallback, model: LightningModule, name: str, result: str
 ) -> tuple[dict[str, Any], dict[str, Any], Certificate]:
     """The table's rows for the model before and after the request, and the certificate."""
     pixels, labels = load_digits(return_X_y=True)
@@ -74,14 +80,15 @@ def _compare(
     images, targets = torch.tensor(pixels, dtype=torch.float32)[order] / 8 - 1, torch.tensor(labels)[order]
     train = TensorDataset(images[:TRAIN_ROWS], targets[:TRAIN_ROWS])
 
-    def row(label: str, seconds: float) -> dict[str, Any]:
+    def row(state: str, seconds: float, certificate: Certificate | None = None) -> dict[str, Any]:
         with torch.no_grad():
             hits = (model(images).argmax(1) == targets).double()
         scores = {
             "test_accuracy": hits[TRAIN_ROWS:].mean().item(),
             "forgotten_accuracy": hits[:FORGET_ROWS].mean().item(),
         }
-        return {"model": label, **scores, "seconds": seconds}
+        claim = {"method": certificate and certificate.method, "kind": certificate and certificate.kind}
+        return {"model": f"{name}, {state}", **claim, **scores, "seconds": seconds}
 
     trainer = Trainer(callbacks=[method], max_epochs=EPOCHS, accelerator="cpu", barebones=True)
     started = time.perf_counter()
@@ -89,6 +96,6 @@ def _compare(
     before = row("original", time.perf_counter() - started)
     started = time.perf_counter()
     certificate = trainer.unlearn(DataLoader(Subset(train, range(FORGET_ROWS))))
-    after = row(name, time.perf_counter() - started)
+    after = row(result, time.perf_counter() - started, certificate)
     certificate.verify(model)
     return before, after, certificate

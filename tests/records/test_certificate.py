@@ -7,7 +7,7 @@ import pytest
 
 from lightning_unlearn import Certificate, NoisyFinetune, UnlearningError
 from lightning_unlearn.cli import main
-from tests.support import Net, People, fitted, loader, trainer_for
+from tests.support import Net, People, fitted, loader, make_portable, trainer_for
 
 STORED = Path(__file__).parents[1] / "fixtures" / "noisy-format-1"
 
@@ -20,6 +20,7 @@ def store(folder):
     """How the folder was made. A later format gets a folder of its own beside it."""
     trainer, _ = fitted(method_in(folder), Net(width=4, norm=True))
     trainer.unlearn(["p3", "p60"], missing="ignore", request_id="first")
+    make_portable(folder)
 
 
 @pytest.fixture
