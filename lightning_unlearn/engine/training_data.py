@@ -41,8 +41,9 @@ def retain_from_fit(run: Run, loader: Any, rows: Rows | None) -> None:
             "without any row forgotten so far."
         )
     check_scheme(rows.scheme, history.facts.scheme, "the training data")
-    run.rows = _retained(run, rows)
-    if len(absent := without(without(history.trained, run.forgotten), union([run.rows.ids]))):
+    served = union([rows.ids])
+    run.rows = _retained(run, rows, served)
+    if len(absent := without(without(history.trained, served), run.forgotten)):
         raise UnlearningError(
             f"The training data lacks retained rows that `fit` trained on: {name_some(absent)}. Pass the data of all "
             "fits, and seed any random split. Rows that were erased belong in the request. To go on with fewer rows, "
@@ -63,7 +64,7 @@ def retain_as_given(run: Run, retain: Any, ids: IdSource, known: Roots | None) -
         run.opaque = retain
     else:
         check_scheme(rows.scheme, scheme, "`retain`")
-        run.rows = _retained(run, rows)
+        run.rows = _retained(run, rows, union([rows.ids]))
     if rows is None or scheme is None or (scheme.positions and not (known and known.include(rows.roots))):
         run.assumptions.append("The data given as `retain` holds no forgotten row, and only rows that were trained on.")
 
@@ -96,10 +97,11 @@ def _identified(loader: Any, run: Run, ids: IdSource, known: Roots | None) -> Ro
     return None
 
 
-def _retained(run: Run, rows: Rows) -> Rows:
-    keep = ~contains(run.forgotten, rows.ids)
-    if run.history.facts.tracked:  # others, such as a validation split, would enter the model unrecorded
-        keep &= contains(run.history.trained, rows.ids)
+def _retained(run: Run, rows: Rows, served: Ids) -> Rows:
+    """`served` is the rows' distinct ids in order, in which they are far quicker to look up."""
+    # Rows that no fit saw, such as a validation split, would enter the model unrecorded.
+    unseen = without(served, run.history.trained) if run.history.facts.tracked else served[:0]
+    keep = ~contains(union([run.forgotten, unseen]), rows.ids)
     if not keep.any():
         raise UnlearningError("None of the retained rows is in the training data given. Pass the data that `fit` saw.")
     if rows.weighted:

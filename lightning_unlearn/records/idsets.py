@@ -50,7 +50,7 @@ def merge(tallies: Iterable[tuple[Ids, Counts]]) -> tuple[Ids, Counts]:
 
 def without(ids: Ids, members: Ids) -> Ids:
     """Those of `ids` that are not among the sorted `members`."""
-    return ids[~contains(members, ids)]
+    return ids[:0] if np.array_equal(ids, members) else ids[~contains(members, ids)]  # the usual case is the first
 
 
 def name_some(ids: Ids) -> str:
