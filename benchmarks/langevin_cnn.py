@@ -24,7 +24,7 @@ from recipes.datasets import fashion_mnist
 
 BATCH_SIZE, EPOCHS = 512, 5
 # For each `expected_forget`: the learning rate, which has to fall as the noise rises, and the requests.
-RUNS = {1: (2.0, (1, 2, 10, 100, 1000)), 10: (0.5, (10,)), 100: (0.07, (100,)), 1000: (0.01, (1000,))}
+RUNS = {1: (2.0, (1, 2, 10)), 10: (0.5, (10,)), 100: (0.07, (100,)), 1000: (0.01, (1000,))}
 
 
 def network():
@@ -38,7 +38,7 @@ def accuracy(model, test):
 
 
 def retraining(rows, test, most_steps):
-    """Yield the steps, seconds and test accuracy of ordinary training, at intervals of about a tenth."""
+    """Yield the steps, seconds and test accuracy of ordinary training, at intervals of about a fifth."""
     model = network()
     optimizer, seconds, due = torch.optim.Adam(model.parameters(), 3e-3), 0.0, 1
     start = time.process_time()
@@ -47,7 +47,7 @@ def retraining(rows, test, most_steps):
         F.cross_entropy(model(images), labels).backward()
         optimizer.step()
         if step >= due or step == most_steps:
-            seconds, due = seconds + time.process_time() - start, 1.1 * step
+            seconds, due = seconds + time.process_time() - start, 1.2 * step
             yield step, seconds, accuracy(model, test)
             start = time.process_time()
         if step == most_steps:

@@ -5,11 +5,13 @@
 `pair` is the paper's setting on Fashion-MNIST's pixels: dresses against bags, λ = 1e-6·n, τ = 0.03, δ = 1/n.
 `ten` is all classes on ResNet-18 features, at the temperature that makes one row free. Each request is a first one.
 Retraining starts at zero, has no noise, and stops within half a point of the unlearned head's test accuracy, which the
-noise moves by about that much. The training is kept in `--work`, so the benchmark can be run in parts.
+noise moves by about that much. Seconds are those of the processor, on one thread. The training is kept in `--work`, so
+the benchmark can be run in parts.
 """
 
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -83,6 +85,7 @@ def main():
     options.add_argument("--work", type=Path, default=Path("checkpoints/heads"), help="folder for features and runs")
     options.add_argument("--rows", type=int, nargs="*", default=[1, 10, 100, 1000], help="the requests' sizes")
     arguments = options.parse_args()
+    torch.set_num_threads(1)
     train, test, outputs, steps, settings = {"pair": pair, "ten": ten}[arguments.task](arguments)
     probe = LinearProbe(nn.Identity(), train[0].shape[1], outputs)
     unit_train, unit_test = ((probe.encode(inputs)[0].float() / UNIT, labels) for inputs, labels in (train, test))
@@ -98,11 +101,12 @@ def main():
             trainer(Path(root, "new")).fit(probe, DataLoader(TensorDataset(*train), 1000))
             shutil.move(Path(root, "new"), trained)
             print(f"{len(train[0]):,} rows; {steps} training steps; accuracy {accuracy(probe(test[0]), test[1]):.2f}")
-        print("rows  steps  published  ratio  accuracy  descent  L-BFGS")
+        print("rows  steps  published  ratio  seconds  accuracy  descent  L-BFGS")
         for count in arguments.rows:
-            probe = LinearProbe(nn.Identity(), train[0].shape[1], outputs)
-            certificate = trainer(shutil.copytree(trained, Path(root, str(count)))).unlearn(order[:count], model=probe)
-            reached = accuracy(probe(test[0]), test[1])
+            folder = shutil.copytree(trained, Path(root, str(count)))
+            probe, start = LinearProbe(nn.Identity(), train[0].shape[1], outputs), time.process_time()
+            certificate = trainer(folder).unlearn(order[:count], model=probe)
+            seconds, reached = time.process_time() - start, accuracy(probe(test[0]), test[1])
 
             ran = certificate.parameters
             published = ConvexLangevin(*(ran[name] for name in CHAIN)).published(ran["temperature"])
@@ -116,7 +120,9 @@ def main():
                 )
             ]
             ratio = f"{needed / ran['steps']:.1f}" if ran["steps"] else "-"
-            print(f"{count:>4}{ran['steps']:>7}{needed:>11}{ratio:>7}{reached:>10.2f}", *passes, sep="  ")
+            print(
+                f"{count:>4}{ran['steps']:>7}{needed:>11}{ratio:>7}{seconds:>9.2f}{reached:>10.2f}", *passes, sep="  "
+            )
 
 
 if __name__ == "__main__":

@@ -8,9 +8,8 @@ import pytest
 from torch import nn
 
 from lightning_unlearn import Certificate, Langevin, LinearProbe, PrivateTraining, UnlearningError
-from lightning_unlearn.store import checkpoints
 from tests.private.problems import BUDGET
-from tests.support import CLASSES, FEATURES, Net, People, loader, trainer_for
+from tests.support import CLASSES, FEATURES, Net, People, loader, make_portable, trainer_for
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 KINDS = {
@@ -30,10 +29,7 @@ def store(kind, folder):
     model, trainer = parts(kind, folder)
     trainer.fit(model, loader())
     trainer.unlearn(["p3"] if kind == "private-training" else ["p1", "p2", "p3", "p4"], request_id="first")
-    checkpoint = checkpoints.load(folder / "clean-0001.ckpt")
-    checkpoint[checkpoints.STAMP]["folder"] = folder.name  # in place of its absolute path
-    checkpoints.save(folder / "clean-0001.ckpt", checkpoint)
-    (folder / "lock").unlink(missing_ok=True)
+    make_portable(folder)
 
 
 def opened(kind):

@@ -94,7 +94,7 @@ def test_the_clipped_sum_equals_that_of_one_backward_pass_for_each_row(name):
     clip = float(norms.median())
     expected = (clip / norms).clamp(max=1) @ torch.stack(rows)
 
-    gradients, totals = RowGradients(model), [torch.zeros_like(parameter) for parameter in parameters]
+    gradients, totals = RowGradients(model), [torch.zeros(parameter.shape) for parameter in parameters]
     gradients.expect(8)
     F.cross_entropy(model(inputs), LABELS).backward()
     add_clipped_(totals, gradients.take(), clip, scale=8)
