@@ -19,10 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.heads import TARGET, fitted, timed
 from lightning_unlearn import LinearProbe, Newton, Ridge
-from lightning_unlearn.engine.head_store import HeadState, HeadStore
-from lightning_unlearn.mechanisms.summaries import accumulate
-from lightning_unlearn.records.lineage import Lineage
-from lightning_unlearn.store.features import FeatureRows
+from lightning_unlearn.engine.head_task import Release, Task
 
 FEATURES, CLASSES = 2048, 1000
 
@@ -50,19 +47,23 @@ def watch_heap(peak: list[int]) -> None:
         time.sleep(0.02)
 
 
+class TimedRidge(Ridge):
+    """Times the part of `fit` that follows the pass over the data: the sums over the whole cache, and the solve."""
+
+    def fit_head(self, task: Task) -> Release:
+        start, release = time.perf_counter(), super().fit_head(task)
+        if len(task.added):
+            self.refit_seconds = time.perf_counter() - start
+        return release
+
+
 def ridge(model: LinearProbe, loader: DataLoader, work: Path) -> None:
-    with fitted(callback := Ridge(), model, loader, work) as trainer:
+    with fitted(callback := TimedRidge(), model, loader, work) as trainer:
         requests = np.random.default_rng(0).permutation(len(loader.dataset))[:700].reshape(7, 100)
         times = [timed(trainer.unlearn, request) for request in requests]
-        print(f"  unlearn, 100 rows: {median(times):.3f} s (median of 7; the first {times[0]:.3f})", flush=True)
-
-        lineage, start = Lineage(callback.dirpath), time.perf_counter()
-        store = HeadStore(lineage.state, HeadState.of(lineage.ledger.facts().state))
-        rows = FeatureRows(store.cache.records(), store.state.rows)
-        refit = callback.solve(accumulate({}, rows, lambda *block: callback.terms(*block, CLASSES)), CLASSES)
-        seconds = time.perf_counter() - start
-    print(f"  refit from the cache: {seconds:.1f} s, {seconds / median(times):.0f} times as long")
-    print(f"  the same bits: {torch.equal(refit.weight.float(), model.head.weight)}")
+    seconds, refit = median(times), callback.refit_seconds
+    print(f"  unlearn, 100 rows: {seconds:.3f} s (median of 7; the first {times[0]:.3f})")
+    print(f"  fit from the cache: {refit:.1f} s, {refit / seconds:.0f} times as long")
 
 
 def newton(model: LinearProbe, loader: DataLoader, work: Path) -> None:

@@ -8,10 +8,9 @@ import torch
 from torch import nn
 
 from lightning_unlearn import Certificate, LinearProbe, Newton, Ridge
-from lightning_unlearn.store import checkpoints
 from tests.heads.problems import optimum
 from tests.heads.runs import TARGET, kept, people_probe, store_of
-from tests.support import CLASSES, FEATURES, People, loader, same_bits, trainer_for
+from tests.support import CLASSES, FEATURES, People, loader, make_portable, same_bits, trainer_for
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 METHODS = {"ridge": Ridge, "newton": partial(Newton, **TARGET, weight_decay=0.01, noise_scale=1e-4)}
@@ -22,10 +21,7 @@ def store(kind, folder):
     trainer = trainer_for(METHODS[kind](ids="names", dirpath=folder))
     trainer.fit(people_probe(), loader())
     trainer.unlearn(["p3"], request_id="first")
-    checkpoint = checkpoints.load(folder / "clean-0001.ckpt")
-    checkpoint[checkpoints.STAMP]["folder"] = folder.name  # in place of its absolute path
-    checkpoints.save(folder / "clean-0001.ckpt", checkpoint)
-    (folder / "lock").unlink(missing_ok=True)
+    make_portable(folder)
 
 
 def forget_another(kind):
