@@ -13,11 +13,10 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from PIL import Image
-
-from recipes.datasets import fashion_mnist
 
 ROOT = Path(__file__).parents[1]
 CLASSES = 1000
@@ -42,6 +41,8 @@ def build_tree(root: Path, rows: int, data: Path) -> None:
     """Write `train` and `val`, unless an earlier run has."""
     if (root / "complete").exists():
         return
+    from recipes.datasets import fashion_mnist
+
     shutil.rmtree(root, ignore_errors=True)
     images = ((fashion_mnist(data)[1].tensors[0][:CLASSES, 0] + 1) * 127.5).round().byte().numpy()
     for label, image in enumerate(images):
@@ -90,8 +91,9 @@ def main() -> None:
     parser.add_argument("--configs", nargs="*", choices=CONFIGS, default=list(CONFIGS))
     arguments = parser.parse_args()
     trees = {rows: arguments.work.absolute() / str(rows) for rows in arguments.rows}
-    for rows, tree in trees.items():
-        build_tree(tree, rows, arguments.data)
+    with ProcessPoolExecutor(1) as builder:  # a child's peak memory starts from its parent's, which must stay small
+        for rows, tree in trees.items():
+            builder.submit(build_tree, tree, rows, arguments.data).result()
     lines = [fit_and_forget(name, tree, rows) for name in arguments.configs for rows, tree in trees.items()]
     print(f"\n{'config':<16}{'paths':>10}{'fit':>10}{'memory':>10}{'unlearn':>10}{'memory':>10}{'ledger':>11}")
     print("\n".join(lines))
