@@ -29,8 +29,8 @@ from recipes.small_cnn import SmallCNN, accuracy
 
 SHARDS, SLICES = 8, 4
 SEEDS = (0, 1, 2)
-OTHER_SHARDS = (2, 4, 16, 32)
-REPEATS = {3: 4, 10: 2, 30: 1, 300: 1}  # by request size: the cost of a small request varies most
+OTHER_SHARDS = (4, 16, 32)
+REPEATS = {5: 2, 30: 1, 300: 1}  # by request size: the cost of a small request varies most
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
@@ -97,7 +97,7 @@ def mean(results, names):
 def report(results, path):
     from matplotlib.figure import Figure
 
-    retrain, single = (mean(results, [f"{side} {seed}" for seed in SEEDS]) for side in ("retrain", "single"))
+    retrain, single = (mean(results, [n for n in results if n.startswith(side)]) for side in ("retrain", "single"))
     print(f"Retrain: {retrain[0]:.1f} s, accuracy {retrain[1]:.2f}")
     print(f"SISA: {single[0]:.2f} s, accuracy {single[1]:.2f}, {retrain[0] / single[0]:.1f} times faster")
     columns = {
@@ -144,6 +144,7 @@ def main():
     arguments = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning[.]")
+    warnings.filterwarnings("ignore", "`anchor=.fresh.`")
     data = [Subset(split, range(len(split))[: arguments.rows]) for split in fashion_mnist(arguments.data)]
     parts = measurements(arguments, data)
     if unknown := set(arguments.parts) - parts.keys():
@@ -162,7 +163,7 @@ def main():
                 results[name] = parts[part][name]()
                 arguments.results.write_text(json.dumps(stored, indent=1))
                 print("{}: {:.2f} s a request, accuracy {:.2f}".format(name, *mean(results, [name])), flush=True)
-    if parts["single"].keys() <= results.keys():
+    if "single 0" in results:
         report(results, arguments.results.with_suffix(".png"))
 
 

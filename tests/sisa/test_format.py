@@ -6,8 +6,8 @@ from pathlib import Path
 from torch import nn
 
 from lightning_unlearn import SISA, Certificate, ShardedModule, UnlearnableModule
-from lightning_unlearn.store.checkpoints import STAMP, load, save
-from tests.support import CLASSES, FEATURES, People, loader, same_bits, trainer_for
+from lightning_unlearn.store.checkpoints import load
+from tests.support import CLASSES, FEATURES, People, loader, make_portable, same_bits, trainer_for
 
 STORED = Path(__file__).parents[1] / "fixtures" / "sisa-format-1"
 
@@ -22,9 +22,7 @@ def store(folder):
     model, trainer = parts(folder)
     trainer.fit(model, loader())
     trainer.unlearn(["p3"], request_id="first")
-    checkpoint = load(folder / "clean-0001.ckpt")
-    checkpoint[STAMP]["folder"] = folder.name  # in place of its absolute path
-    save(folder / "clean-0001.ckpt", checkpoint)
+    make_portable(folder)
 
 
 def test_a_stored_folder_serves_another_request(tmp_path):
