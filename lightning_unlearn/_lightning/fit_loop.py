@@ -71,6 +71,6 @@ def own_loop(trainer: Trainer, work: Callable[[], None]) -> Iterator[None]:
         without_ddp_wrapper(trainer),
         shadowed(trainer.strategy, setup_optimizers=ignore),  # no step of the loop would use them
         shadowed(trainer, num_sanity_val_steps=0, check_val_every_n_epoch=1),
-        shadowed(loop, run=run, setup_data=ignore),
+        shadowed(loop, run=run, setup_data=ignore, _warn_if_modules_in_eval_mode=ignore),
     ):
         yield

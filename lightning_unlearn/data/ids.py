@@ -17,7 +17,8 @@ from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.records.history import Scheme
 from lightning_unlearn.records.idsets import NO_IDS, Ids
 
-IdSource = Sequence[Any] | NDArray[Any] | Tensor | str | Callable[[Any], Any] | None
+# The first form keeps YAML's "007" text.
+IdSource = Sequence[str] | Sequence[Any] | NDArray[Any] | Tensor | str | Callable[[Any], Any] | None
 Indices = NDArray[np.int64]
 
 MAX_ID_BYTES = 1024

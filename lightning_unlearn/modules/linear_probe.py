@@ -1,7 +1,7 @@
 """A linear head on a frozen backbone."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -18,6 +18,7 @@ from lightning_unlearn.errors import UnlearningError, check_count, check_number
 from lightning_unlearn.mechanisms.fixed_point import MAX_WIDTH, UNIT, expand, random_projection, unit_rows
 from lightning_unlearn.modules.batches import Output, Unpack, apply_model, inputs_of, unpack_pair
 from lightning_unlearn.modules.linear_head import Form, LinearHead
+from lightning_unlearn.modules.unlearnable import MakeOptimizer
 from lightning_unlearn.store.backbones import complete
 from lightning_unlearn.store.checkpoints import Stamp, set_stamp
 from lightning_unlearn.store.tensors import named_state
@@ -56,7 +57,7 @@ class LinearProbe(LightningModule):
         feature_norm: float | None = None,
         expansion: int = 0,
         seed: int = 0,
-        optimizer: Callable[[Iterable[Tensor]], Any] | None = None,
+        optimizer: MakeOptimizer | None = None,
         unpack: Unpack | None = None,
         output: Output | None = None,
     ) -> None:

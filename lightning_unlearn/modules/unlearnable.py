@@ -11,6 +11,9 @@ from torch.nn import functional
 from lightning_unlearn.modules.batches import Output, Unpack, apply_model, inputs_of, unpack_pair
 from lightning_unlearn.store.checkpoints import Stamp, set_stamp
 
+# The first form lets YAML name an optimizer's class.
+MakeOptimizer = Callable[[Iterable[Tensor]], torch.optim.Optimizer] | Callable[[Iterable[Tensor]], Any]
+
 
 class UnlearnableModule(LightningModule):
     """Trains a plain model on a loss. It logs `train_loss`, `val_loss` and `test_loss`, and a classifier's `*_acc`.
@@ -28,7 +31,7 @@ class UnlearnableModule(LightningModule):
         self,
         model: nn.Module,
         loss: Callable[[Tensor, Any], Tensor] = functional.cross_entropy,
-        optimizer: Callable[[Iterable[Tensor]], Any] = torch.optim.Adam,
+        optimizer: MakeOptimizer = torch.optim.Adam,
         *,
         unpack: Unpack | None = None,
         output: Output | None = None,
