@@ -11,8 +11,9 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
 from typing import Any
 
 import lightning as L
@@ -21,7 +22,7 @@ import torch
 from sklearn import neighbors
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.naive_bayes import GaussianNB
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from benchmarks.heads_features import ResNetFeatures, parser, resnet_features
 from lightning_unlearn import CertifiedRemoval, DescentToDelete, LinearProbe, NaiveBayes, NearestCentroid, Newton, Ridge
@@ -59,20 +60,21 @@ def fitted(callback: Any, model: LinearProbe, loader: Any, work: Path) -> Iterat
 class Bench:
     """The features, and the order in which their rows are forgotten."""
 
-    def __init__(self, features: dict[str, Any], work: Path, rows: int) -> None:
-        self.features, self.work = features, work
-        self.inputs, self.labels = features["train"][:rows], features["train_labels"][:rows]
+    def __init__(self, features: dict[str, Any], work: Path, rows: int, width: int) -> None:
+        self.features, self.work, self.test = features, work, features["test"][:, :width]
+        self.inputs, self.labels = features["train"][:rows, :width], features["train_labels"][:rows]
         self.order = np.random.default_rng(0).permutation(len(self.labels))
-        self.model = LinearProbe(Remembered(), 512, 10)
+        self.model = LinearProbe(Remembered(), width, 10)
 
-    def fitted(self, callback: Any) -> Any:
-        self.model = LinearProbe(self.model.backbone, 512, 10)
-        return fitted(callback, self.model, DataLoader(TensorDataset(self.inputs, self.labels), 1024), self.work)
+    def fitted(self, callback: Any, without: int = 0) -> Any:
+        self.model = LinearProbe(self.model.backbone, self.model.num_features, 10)
+        rows = Subset(TensorDataset(self.inputs, self.labels), np.sort(self.order[without:]).tolist())
+        return fitted(callback, self.model, DataLoader(rows, 1024), self.work)
 
     def accuracy(self, reference: Any = None) -> float:
         if reference is not None:
-            return 100 * reference.score(scaled(self.features["test"]), self.features["test_labels"])
-        hits = self.model(self.features["test"]).argmax(dim=1) == self.features["test_labels"]
+            return 100 * reference.score(scaled(self.test), self.features["test_labels"])
+        hits = self.model(self.test).argmax(dim=1) == self.features["test_labels"]
         return 100 * float(hits.double().mean())
 
     def requests(self, trainer: L.Trainer, count: int, size: int = 100) -> tuple[list[float], list[dict[str, Any]]]:
@@ -113,18 +115,22 @@ class Bench:
         warm = timed(refit, 800)
         print(f"  the same, started from its last weights: {warm:.2f} s, {warm / median(times):.1f} times as long")
 
-    def sequence(self, callback: Any, count: int) -> None:
-        with self.fitted(callback) as trainer:
-            times, passes, accuracies = [], [], []
-            for number, row in enumerate(self.order[:count].tolist()):
-                times.append(timed(trainer.unlearn, [row]))
-                passes.append(callback.cost["passes"])
-                if not 10 <= number < count - 10:
-                    accuracies.append(self.accuracy())
-        tenths = [[median(part) for part in np.array_split(values, 10)] for values in (times, passes)]
-        print(f"  {count:,} single deletions, median ms of each tenth: {[round(1000 * t) for t in tenths[0]]}")
-        print(f"  median passes of each tenth: {[round(p) for p in tenths[1]]}")
-        print(f"  mean accuracy, first ten: {mean(accuracies[:10]):.2f}; last ten: {mean(accuracies[10:]):.2f}")
+    def sequence(self, method: Callable[[], Any], count: int) -> None:
+        """Single deletions; then more, in turns with a fresh fit on the same rows, since a machine's speed drifts."""
+        with self.fitted(method()) as aged:
+            times, first = [timed(aged.unlearn, self.order[:1])], self.accuracy()
+            times += [timed(aged.unlearn, [row]) for row in self.order[1:count].tolist()]
+            tenths = [round(1000 * median(part)) for part in np.array_split(times, 10)]
+            print(f"  {count:,} single deletions, median ms of each tenth: {tenths}")
+            print(f"  accuracy after the first: {first:.2f}; after the last: {self.accuracy():.2f}")
+            with self.fitted(method(), without=count) as fresh:
+                turns: dict[L.Trainer, list[tuple[float, int, float]]] = {aged: [], fresh: []}
+                for row in self.order[count : count + 21].tolist():
+                    for trainer, found in turns.items():
+                        self.model, seconds = trainer.lightning_module, timed(trainer.unlearn, [row])
+                        found.append((1000 * seconds, trainer.callbacks[0].cost["passes"], self.accuracy()))
+        for name, found in zip(("after them", "after a fresh fit"), turns.values(), strict=True):
+            print("  {}: {:.1f} ms, {:.0f} passes, accuracy {:.2f}".format(name, *np.median(found, axis=0)))
 
     def others(self) -> None:
         for callback, count, size, reference in (
@@ -154,12 +160,13 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("parts", nargs="+", choices=["ridge", "newton", "ridge-sequence", "newton-sequence", "others"])
     options.add_argument("--rows", type=int, default=60_000, help="training rows to use")
+    options.add_argument("--width", type=int, default=512, help="features to use")
     options.add_argument("--deletions", type=int, default=1000, help="in a sequence")
     arguments = options.parse_args()
-    bench = Bench(resnet_features(arguments.data, arguments.work), arguments.work, arguments.rows)
+    bench = Bench(resnet_features(arguments.data, arguments.work), arguments.work, arguments.rows, arguments.width)
     for part in arguments.parts:
         if part.endswith("sequence"):
-            bench.sequence(Ridge() if part.startswith("ridge") else Newton(**TARGET), arguments.deletions)
+            bench.sequence(Ridge if part.startswith("ridge") else partial(Newton, **TARGET), arguments.deletions)
         else:
             getattr(bench, part)()
 
