@@ -56,7 +56,8 @@ def commit(method: Method, run: Run, outcome: Outcome, cost: dict[str, Any]) -> 
             "swept": False,
         }
         checkpoints.save(lineage.checkpoint(run.number), checkpoint)
-        lineage.ledger.commit(run.number, certificate, cost, **changes)
+        trained = None if method.forgets_rows else (history.trained, history.counts)
+        lineage.ledger.commit(run.number, certificate, cost, trained, **changes)
         return certificate, changes
 
     certificate, changes = run.ranks.on_zero(write)

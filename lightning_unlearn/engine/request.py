@@ -14,7 +14,7 @@ from lightning_unlearn._lightning import host
 from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn.data.ids import Roots
 from lightning_unlearn.data.rows import Rows, dataset_of
-from lightning_unlearn.engine import locate, training_data
+from lightning_unlearn.engine import locate, rowless, training_data
 from lightning_unlearn.engine.checks import check_callbacks, ranks_of
 from lightning_unlearn.engine.commit import commit, finish, load_clean
 from lightning_unlearn.engine.forget_ids import forget_ids, listed_ids
@@ -26,7 +26,7 @@ from lightning_unlearn.engine.stamping import record_checkpoint
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.certificate import Certificate
 from lightning_unlearn.records.history import Facts, History
-from lightning_unlearn.records.idsets import Ids, contains, merge, name_some, tally, union, without
+from lightning_unlearn.records.idsets import NO_IDS, Ids, contains, merge, name_some, tally, union, without
 from lightning_unlearn.records.lineage import Lineage
 from lightning_unlearn.store.checkpoints import Stamp
 from lightning_unlearn.store.tensors import Digests, named_tensors
@@ -44,6 +44,7 @@ class Arguments:
     trained_ids: Any
     missing: str
     request_id: str | None
+    validation: Any  # as given to this very call
 
 
 @dataclass
@@ -76,7 +77,10 @@ class Request:
             folder, history, self.behind = ranks.on_zero(lambda: self._open(stamp))
             self.adopting = history is None
             loader = sources.train_loader() if method.reads_retained else sources.built
-            rows = ranks.together(lambda: training_data.rows_of(loader, method.ids) if method.reads_retained else None)
+            if not method.forgets_rows and dataset_of(sources.train) is not None:
+                loader = sources.train  # for its ids alone
+            listed = method.reads_retained or (self.adopting and not method.forgets_rows)
+            rows = ranks.together(lambda: training_data.rows_of(loader, method.ids) if listed else None)
             history = history or ranks.on_zero(lambda: self._adopt(rows, digests))
             self.run = run = Run(trainer, self.model, ranks, Lineage(folder), history, digests)
             run.step = max(history.facts.logged_steps, host.logged_steps(trainer))
@@ -85,6 +89,8 @@ class Request:
 
             dataset = dataset_of(loader)
             known = None if dataset is None else Roots.of(dataset)
+            if not method.forgets_rows:
+                return self._serve_rowless(known)
             new, ignored = ranks.together(lambda: self._resolve(known))
             ranks.agree(
                 (training_data.fingerprint(new), self.arguments.request_id),
@@ -101,6 +107,21 @@ class Request:
             plan = method.check(run)
             self._record(new, ignored)
             return self._forget(plan)
+
+    def _serve_rowless(self, known: Roots | None) -> Result:
+        method, run, arguments = self.method, self.run, self.arguments
+        if arguments.retain is not None:
+            raise UnlearningError(f"{method.name} forgets no rows, and reads no retained ones. Leave out `retain`.")
+        rowless.check_lineage(method, run, self.behind)
+        self.ranks.together(lambda: rowless.take_data(method, run, arguments.forget, known))
+        self.ranks.agree(
+            (None if run.rows is None else training_data.fingerprint(union([run.rows.ids])), arguments.request_id),
+            "The ranks got different requests. Pass the same data on every rank: seed any random choice.",
+        )
+        run.validation = training_data.validation_without(run, lambda: arguments.validation, method.ids, known)
+        plan = method.check(run)
+        self._record(NO_IDS, 0)
+        return self._forget(plan)
 
     def _load(self) -> tuple[Stamp | None, Digests]:
         trainer, model, arguments = self.trainer, self.model, self.arguments
@@ -227,6 +248,11 @@ class Request:
                 "None of these ids was trained on, so there is nothing to certify. They are recorded, and will be kept "
                 "out of later training."
             )
+        if not certificate.forgets_rows:
+            raise UnlearningError(
+                f"No row of this request is left to forget, but {certificate.method} has changed the model since, and "
+                "its record says nothing about rows. `lightning-unlearn history --id` gives each row's certificate."
+            )
         clean = history.facts.checkpoint_weights in self.ranks.broadcast(self.weights)
         if not clean and self.behind == history.requests:
             raise UnlearningError(
@@ -244,6 +270,8 @@ class Request:
         run = self.run
         self.ranks.on_zero(lambda: shutil.rmtree(run.lineage.scratch, ignore_errors=True))
         outcome = self.method.forget(run, plan)
+        if not self.method.forgets_rows:
+            outcome = rowless.disclaim(run, outcome)
         scrub_model(run.model)
         cost = outcome.cost | {"seconds": time.perf_counter() - self.started}
         if run.history.facts.training_seconds:

@@ -44,7 +44,8 @@ class Trainer(pl.Trainer):
 
         Args:
             forget: A DataLoader, a `Subset`, a sequence of ids, or the path of a request file. No row of it is read.
-                An empty sequence finishes an interrupted request.
+                An empty sequence finishes an interrupted request. For a method that forgets no rows, the data to
+                work on.
             model: By default the one that this Trainer last ran.
             train_dataloaders: The training data, as `fit` got it. By default that of this Trainer's last fit.
             val_dataloaders: The validation data for any retraining.
@@ -77,7 +78,9 @@ class Trainer(pl.Trainer):
         sources = _sources(
             memory.sources or host.Sources.of(self), module, train_dataloaders, val_dataloaders, datamodule
         )
-        arguments = Arguments(forget, sources, ckpt_path, weights_only, retain, trained_ids, missing, request_id)
+        arguments = Arguments(
+            forget, sources, ckpt_path, weights_only, retain, trained_ids, missing, request_id, val_dataloaders
+        )
 
         snapshot = Snapshot(module, method.untouched(module) if ckpt_path is None and not host.spawns(self) else ())
         try:

@@ -58,7 +58,7 @@ def retain_as_given(run: Run, retain: Any, ids: IdSource, known: Roots | None) -
             f"{type(retain).__name__}."
         )
     scheme = run.history.facts.scheme
-    rows = _identified(retain, run, ids, known)
+    rows = identified(retain, run, ids, known)
     if rows is None:
         run.opaque = retain
     else:
@@ -74,7 +74,7 @@ def validation_without(run: Run, build: Callable[[], Any], ids: IdSource, known:
     def clean(loader: Any) -> Any:
         if why_opaque(loader):
             run.assumptions.append("The validation data, whose rows cannot be told, holds no forgotten row.")
-        rows = _identified(loader, run, ids, known)
+        rows = identified(loader, run, ids, known)
         return loader if rows is None or len(kept := rows.without(run.forgotten)) == len(rows) else kept.loader()
 
     def validation() -> Any:
@@ -84,7 +84,7 @@ def validation_without(run: Run, build: Callable[[], Any], ids: IdSource, known:
     return validation
 
 
-def _identified(loader: Any, run: Run, ids: IdSource, known: Roots | None) -> Rows | None:
+def identified(loader: Any, run: Run, ids: IdSource, known: Roots | None) -> Rows | None:
     """A loader's rows, if their ids mean what the lineage's do."""
     if not why_opaque(loader):
         with suppress(UnlearningError):  # another data set, for which `ids` gives nothing

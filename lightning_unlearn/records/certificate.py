@@ -60,6 +60,11 @@ class Certificate:
         """A digest of every field, which the next certificate carries as `previous`."""
         return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()
 
+    @property
+    def forgets_rows(self) -> bool:
+        """False for the record of a request about something else, such as a feature. It says nothing about rows."""
+        return self.parameters.get("forgets_rows") is not False
+
     def to_json(self) -> str:
         """The text that `save` writes."""
         return json.dumps(asdict(self), indent=2, allow_nan=False) + "\n"
@@ -135,9 +140,14 @@ class Certificate:
         guarantee = f", ε = {self.epsilon:.6g}, δ = {self.delta:g}" if self.epsilon or self.delta else ""
         retained = "an unknown number" if self.num_retained is None else f"{self.num_retained:,}"
         parameters = (f"{k}={v:.6g}" if isinstance(v, float) else f"{k}={v}" for k, v in self.parameters.items())
+        rows = f"{self.num_forgotten:,} forgotten, {retained} retained"
+        title = f"{self.method} certificate: {self.kind}{guarantee}"
+        if not self.forgets_rows:
+            earlier = f"; {self.num_forgotten:,} under earlier certificates" if self.num_forgotten else ""
+            rows, title = f"none forgotten by this request{earlier}", f"{self.method} record: {self.kind}"
         entries = [
             ("issued", self.created + (f" for request {self.request_id!r}" if self.request_id else "")),
-            ("rows", f"{self.num_forgotten:,} forgotten, {retained} retained"),
+            ("rows", rows),
             ("reference", self.reference),
             ("parameters", ", ".join(parameters)),
             ("model", self.model_digest),
@@ -148,4 +158,4 @@ class Certificate:
             textwrap.fill(str(text), 110, initial_indent=f"  {label:<12}", subsequent_indent=" " * 14)
             for label, text in entries
         )
-        return "\n".join([f"{self.method} certificate: {self.kind}{guarantee}", *lines])
+        return "\n".join([title, *lines])

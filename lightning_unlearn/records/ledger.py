@@ -160,9 +160,18 @@ class Ledger:
                 ((number, ids.itemsize, ids[part].tobytes()) for part in _blobs(ids)),
             )
 
-    def commit(self, number: int, certificate: Certificate, cost: Mapping[str, Any], **facts: Any) -> None:
-        """Finish every pending request under one certificate."""
+    def commit(
+        self,
+        number: int,
+        certificate: Certificate,
+        cost: Mapping[str, Any],
+        trained: tuple[Ids, Counts] | None = None,
+        **facts: Any,
+    ) -> None:
+        """Finish every pending request under one certificate. `None` keeps the trained ids."""
         with self._transaction() as db:
+            if trained is not None:
+                _write_trained(db, *trained)
             db.execute(
                 "INSERT INTO certificates VALUES (?, ?, ?, NULL)", (number, certificate.to_json(), json.dumps(cost))
             )

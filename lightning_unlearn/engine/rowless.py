@@ -1,0 +1,80 @@
+"""A request that forgets no rows. Its data is trained on, so it must not undo or outdate a request that did."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_unlearn.data.ids import Roots
+from lightning_unlearn.engine.method import Method
+from lightning_unlearn.engine.run import Outcome, Run
+from lightning_unlearn.engine.training_data import identified, rows_of
+from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.records.idsets import merge, tally
+
+
+def check_lineage(method: Method, run: Run, behind: int | None) -> None:
+    """The commit marks every recorded request as done, and the model as having been through them all."""
+    history, lineage = run.history, run.lineage
+    if len(history.pending):
+        raise UnlearningError(
+            f"A request to forget rows was recorded in {lineage.folder} but not finished, and {method.name} forgets "
+            "no rows. First call `trainer.unlearn([])` with the method that began it, or with Retrain."
+        )
+    if (behind or 0) < history.requests:
+        skipped = run.ranks.on_zero(lambda: lineage.ledger.issued()[behind or 0 :])
+        if any(entry.certificate.forgets_rows for entry in skipped):
+            raise UnlearningError(
+                f"This model is from before a request to forget rows, so it still carries them, and {method.name} "
+                f"forgets none. Pass the clean checkpoint {lineage.checkpoint(history.requests)} as `ckpt_path`."
+            )
+        run.assumptions.append(
+            f"The model is from before record {skipped[0].number} of this lineage. It has none of the effects of that "
+            "record or of any since."
+        )
+    if history.facts.method != method.name and (history.facts.state or run.ranks.on_zero(lineage.state.exists)):
+        rank_zero_warn(
+            f"{history.facts.method}'s stored state cannot answer for weights that {method.name} has changed, and is "
+            "deleted if this request succeeds. Rows can then be forgotten only by a method that needs no preparation."
+        )
+
+
+def take_data(method: Method, run: Run, data: Any, known: Roots | None) -> None:
+    """Set `run.rows` or `run.opaque` to the request's data, less every row that was withdrawn."""
+    history, scheme = run.history, run.history.facts.scheme
+    data = DataLoader(data, batch_size=64) if isinstance(data, Dataset) else data
+    if isinstance(data, str | bytes | range | Tensor | np.ndarray) or not hasattr(data, "__iter__"):
+        raise UnlearningError(
+            f"{method.name} forgets no rows, and needs data to work on: a DataLoader, a data set or a list of batches. "
+            f"It got {data!r:.60}."
+        )
+    run.forgotten = history.forgotten
+    rows = identified(data, run, method.ids, known)
+    sure = rows is not None and scheme is not None and (not scheme.positions or (known and known.include(rows.roots)))
+    if len(run.forgotten) and not sure:
+        run.assumptions.append("The data given with this request holds no forgotten row.")
+    if rows is None:
+        if len(run.forgotten):
+            rank_zero_warn(
+                "Forgotten rows cannot be left out of this request's data, because its rows cannot be matched to the "
+                f"lineage's ids. Make sure that it holds none, or give {method.name} the `ids` that `fit` had."
+            )
+        run.rows = rows_of(data, None)
+        run.opaque = data if run.rows is None else None
+        return
+    run.rows = rows.without(run.forgotten)
+    if len(rows) and not len(run.rows):
+        raise UnlearningError("Every row of this data has been forgotten, and must not be trained on. Pass other rows.")
+    if history.facts.tracked:  # a later request for one of these rows must not hear that it was never trained on
+        history.trained, history.counts = merge([(history.trained, history.counts), tally(run.rows.ids)])
+
+
+def disclaim(run: Run, outcome: Outcome) -> Outcome:
+    """The outcome, with what its record must not be taken to say."""
+    sentences = [outcome.reference, "No row was forgotten."]
+    if run.history.count_rows(run.forgotten) or (len(run.forgotten) and not run.history.facts.tracked):
+        sentences.append("Earlier certificates are about earlier weights, and this record does not extend them.")
+    return replace(outcome, reference=" ".join(sentences), parameters=outcome.parameters | {"forgets_rows": False})
