@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lightning_unlearn.errors import UnlearningError as UnlearningError
     from lightning_unlearn.methods.certified_removal import CertifiedRemoval as CertifiedRemoval
     from lightning_unlearn.methods.descent_to_delete import DescentToDelete as DescentToDelete
+    from lightning_unlearn.methods.ferrari import Ferrari as Ferrari
     from lightning_unlearn.methods.langevin import Langevin as Langevin
     from lightning_unlearn.methods.naive_bayes import NaiveBayes as NaiveBayes
     from lightning_unlearn.methods.nearest_centroid import NearestCentroid as NearestCentroid
@@ -31,6 +32,7 @@ _HOMES = {
     "Certificate": "records.certificate",
     "CertifiedRemoval": "methods.certified_removal",
     "DescentToDelete": "methods.descent_to_delete",
+    "Ferrari": "methods.ferrari",
     "Langevin": "methods.langevin",
     "LinearProbe": "modules.linear_probe",
     "NaiveBayes": "methods.naive_bayes",
