@@ -44,13 +44,16 @@ class Task:
     seed: int
     output: Output | None
 
+    def sensitivity(self, function: Function) -> float:
+        """On the held-out rows, with the same noise at every call."""
+        return sensitivity(function, self.held_out.inputs, self.feature, self.size, self.seed)
+
     def measure(self, run: Run) -> Reading:
-        """Read the model as it stands. Every call uses the same rows and the same noise."""
-        inputs = self.held_out.inputs
+        """Read the model as it stands."""
         with as_function(run, self.output) as function:
             return Reading(
-                sensitivity(function, inputs, self.feature, self.size, self.seed),
-                outputs_of(function, self.feature.blanked(inputs), self.size),
+                self.sensitivity(function),
+                outputs_of(function, self.feature.blanked(self.held_out.inputs), self.size),
                 scores.accuracy(outputs_of(function, self.scored.inputs, self.size), self.scored.targets),
             )
 

@@ -13,6 +13,7 @@ Function = Callable[[Inputs], Tensor]  # to a matrix, with one row of outputs fo
 
 WARMUP_STEPS = 10
 COOLING_STEPS = 80
+CHECK_STEPS = 5
 PRESSURE = 1.01  # each step above the target raises the sensitivity's weight by this factor, up to MOST_PRESSURE
 MOST_PRESSURE = 10.0
 
@@ -126,13 +127,18 @@ class Descent:
         inputs: Inputs,
         feature: Feature,
         start: float,
+        measure: Callable[[], float],
         generator: Generator,
     ) -> Iterator[float]:
-        """Take the steps, and after each yield a moving average of the sensitivity, as a share of `start`."""
+        """Take the steps, and after each yield a moving average of the batches' sensitivity, as a share of `start`.
+
+        `measure` gives the sensitivity on held-out rows. It is asked only once the batches have met the target.
+        """
         kept = outputs_of(function, feature.blanked(inputs), 3 * self.batch_size) if self.preserve else None
         spread = 1.0 if kept is None else distance(kept, kept.mean(0)).mean().item() or 1.0
         rates = [self.lr * max(tensor.detach().square().mean().sqrt().item(), 0.01) for tensor in parameters]
-        optimizer = torch.optim.Adam([{"params": [tensor]} for tensor in parameters])
+        fused = all(tensor.is_cpu or tensor.is_cuda for tensor in parameters)
+        optimizer = torch.optim.Adam([{"params": [tensor]} for tensor in parameters], fused=fused)
         share, weight, step = 1.0, 1.0, 0
         cooling = min(COOLING_STEPS, -(-self.max_steps // 3))
         last = self.max_steps
@@ -156,8 +162,8 @@ class Descent:
             step += 1
 
             share += (ratio.item() - share) / 5
-            if share > self.target:
+            if step + cooling < last:
+                if share <= self.target and step % CHECK_STEPS == 0 and measure() <= self.target * start:
+                    last = step + cooling
                 weight = min(weight * PRESSURE, MOST_PRESSURE)
-            elif step + cooling < last:
-                last = step + cooling
             yield share

@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import asdict
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -134,7 +135,10 @@ class Ferrari(UnlearningCallback):
         quiet = not getattr(run.trainer.progress_bar_callback, "is_enabled", False)
         with as_function(run, task.output) as function, torch.enable_grad():
             parameters = [parameter for parameter in run.model.parameters() if parameter.requires_grad]
-            shares = self.descent.steps(function, parameters, task.train.inputs, task.feature, start, generator)
+            held_out = partial(task.sensitivity, function)
+            shares = self.descent.steps(
+                function, parameters, task.train.inputs, task.feature, start, held_out, generator
+            )
             for share in tqdm(shares, "Removing the feature", unit="step", disable=quiet, leave=False, delay=2):
                 if not math.isfinite(share):
                     break
