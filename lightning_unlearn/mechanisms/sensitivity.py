@@ -88,21 +88,26 @@ def distance(first: Tensor, second: Tensor) -> Tensor:
 
 
 def with_baseline(function: Function, inputs: Inputs, feature: Feature, size: int, classifies: bool) -> Feature:
-    """The feature with a baseline under which the function still tells the rows apart.
+    """The feature with a baseline: its own mean, or for a region, a level under which rows are better told apart.
 
-    The feature's own mean comes first. But where most rows bear a trigger, the mean is the trigger, and even 0 may set
-    it off: the function then gives one class whatever the rest of the row holds.
+    Where a region bears a trigger, its mean is the trigger, and even 0 may set it off: the function then gives one
+    class whatever the rest of the row holds. Columns and channels have units of their own, so no other level is tried.
     """
     values = inputs[feature.key]
-    others = values[:, ~feature.mask]
     mean = replace(feature, baseline=values.mean(0))
-    if not classifies or not others.numel():
+    if not classifies or not _is_region(feature.mask):
         return mean
-    levels = torch.stack([others.new_zeros(()), others.min(), others.max()]).unique()
+    levels = torch.stack([values.new_zeros(()), values.min(), values.max()]).unique()
     candidates = [mean, *(replace(feature, baseline=level) for level in levels)]
     some = take(inputs, slice(128))
     scores = [information(outputs_of(function, candidate.blanked(some), size)) for candidate in candidates]
-    return mean if not scores[0] < 0.8 * max(scores) else candidates[scores.index(max(scores))]
+    return candidates[scores.index(max(scores))] if max(scores) > 1.02 * scores[0] else mean
+
+
+def _is_region(mask: Tensor) -> bool:
+    """Whether it is a part of an image's plane. With two axes only, a whole line may be a channel or a column."""
+    varies = [bool(mask.diff(dim=axis).any()) for axis in (-2, -1)] if mask.ndim > 1 else [False]
+    return any(varies) if mask.ndim > 2 else all(varies)
 
 
 @dataclass(frozen=True)
