@@ -91,7 +91,7 @@ def compare(problem, arguments, seed):
     record = timed("Ferrari", model, trainer.unlearn, client)
     record.verify(model)
 
-    # Each of these adopts a copy of the original. The published objective runs unguarded, to show where it ends.
+    # Each of these adopts a copy of the original. The published objective needs a gentler rate, and runs unguarded.
     def variant(name, **settings):
         twin, folder = copy_of(models["original"]), f"{method.dirpath}-{name}"
         other = trainer_with(Ferrari(mask=problem.mask, seed=seed, dirpath=folder, **settings), **options)
@@ -100,7 +100,7 @@ def compare(problem, arguments, seed):
             timed(name, twin, lambda: other.unlearn(client, model=twin))
 
     variant("control", lr=0, max_steps=record.parameters["steps"])
-    variant("published", preserve=0, min_agreement=None, max_drop=None)
+    variant("published", preserve=0, lr=0.003, min_agreement=None, max_drop=None)
 
     L.seed_everything(seed, verbose=False)
     new = problem.make_model()
@@ -110,6 +110,9 @@ def compare(problem, arguments, seed):
     timed("retrained", new, trainer_with(**options).fit, new, loader)
 
     figures = {name: figures_of(problem, model) | {"seconds": seconds[name]} for name, model in models.items()}
+    for own in figures.values():
+        own["share of sensitivity"] = own["sensitivity"] / figures["original"]["sensitivity"]
+        own["share of retraining"] = own["seconds"] / seconds["retrained"]
     return models, figures, record
 
 

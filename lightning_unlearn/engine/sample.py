@@ -15,6 +15,9 @@ from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.sensitivity import Function, Inputs, count, join, take
 from lightning_unlearn.modules.batches import Output, Unpack, apply_model, inputs_of, unpack_pair
+from lightning_unlearn.modules.linear_probe import LinearProbe
+from lightning_unlearn.modules.sharded import ShardedModule
+from lightning_unlearn.modules.unlearnable import UnlearnableModule
 from lightning_unlearn.store.tensors import named_tensors
 
 UNNAMED = ""  # the key of inputs that are one tensor
@@ -95,9 +98,12 @@ def as_function(run: Run, output: Output | None) -> Iterator[Function]:
     for tensor in halves:
         tensor.data = tensor.data.float()
 
+    wraps = isinstance(model, UnlearnableModule | ShardedModule | LinearProbe)
+    named: Any = (lambda **inputs: model(inputs)) if wraps else model  # a wrapper takes a mapping whole
+
     def function(inputs: Inputs) -> Tensor:
         copies = {key: values.to(run.device, copy=True) for key, values in inputs.items()}  # a layer may work in place
-        outputs = apply_model(model, copies.get(UNNAMED, copies), output)
+        outputs = apply_model(model if UNNAMED in copies else named, copies.get(UNNAMED, copies), output)
         if outputs.shape[:1] != (count(inputs),) or not outputs.is_floating_point():
             raise UnlearningError(
                 f"The model must give real outputs, such as logits, for each of {count(inputs)} rows, but gave "
