@@ -140,6 +140,17 @@ def test_a_failed_request_is_finished_later_by_another_method():
     assert (certificate.method, certificate.num_forgotten) == ("Retrain", 1)
 
 
+def test_an_interrupted_fit_goes_on_from_its_last_checkpoint():
+    saver = {"class_path": "ModelCheckpoint", "init_args": {"dirpath": "epochs", "save_last": "link"}}
+    options = config(trainer={"max_epochs": 2, "logger": False, "callbacks": [saver]})
+    run("fit", *options, "--trainer.max_epochs=1")
+    Path("lineage/trained-0000.ckpt").unlink()  # as a kill would have left the folder
+    assert "holds no checkpoint of a finished" in run("unlearn", *options, "--id=p1", status=1)
+    run("fit", *options, "--ckpt_path=last")
+    assert torch.load("lineage/trained-0000.ckpt")["global_step"] == 12
+    assert "../epochs/epoch=1-step=12.ckpt" in unlearn(*options, "--id=p1")[0].leftovers
+
+
 def test_a_model_from_elsewhere_is_adopted():
     trainer = trainer_for()
     trainer.fit(Net(), loader())
@@ -216,6 +227,9 @@ def test_a_bad_config_is_refused_in_a_line(changes, status, message):
     assert not Path("lineage/ledger.sqlite").exists()
 
 
-@pytest.mark.parametrize(("command", "option"), [("fit", "--method"), ("unlearn", "--forget FILE")])
-def test_help(command, option):
-    assert option in run(command, "--help")
+@pytest.mark.parametrize(
+    ("words", "shown"),
+    [("unlearn --help", "--forget FILE"), ("fit --method.help SISA", "slices"), ("fit --print_config", "max_epochs")],
+)
+def test_help(words, shown):
+    assert shown in run(*words.split())
