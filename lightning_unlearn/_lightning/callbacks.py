@@ -3,8 +3,10 @@
 import copy
 import math
 from collections import deque
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
@@ -17,12 +19,18 @@ from lightning_unlearn._lightning.fit_loop import drop_loaders
 
 # These belong to the user's call of `fit`, and not to training itself.
 _ONE_OFF = (known.BatchSizeFinder, known.LearningRateFinder, known.ModelSummary, known.BasePredictionWriter)
+_DEPTH = 6  # of containers within containers, which may also hold themselves
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     """`trainer.callbacks`, which Lightning's annotations leave out."""
     callbacks: list[Callback] = vars(trainer)["callbacks"]
     return callbacks
+
+
+def is_lightnings(callback: Callback) -> bool:
+    """Whether it is one of Lightning's own, whose state is known."""
+    return type(callback).__module__.startswith("lightning.") and not isinstance(callback, known.LambdaCallback)
 
 
 def _unused_state(callback: Callback) -> dict[str, Any]:
@@ -58,23 +66,40 @@ def unknown_state(callback: Callback) -> dict[str, Any]:
 
 def reset_copy(callback: Callback) -> Callback:
     """A copy with containers of its own. One of Lightning's is also as if it had never run."""
-    twin = copy.copy(callback)
-    for name, value in vars(twin).items():
-        if isinstance(value, list | dict | set | deque):
-            vars(twin)[name] = copy.copy(value)
-    vars(twin).update(_unused_state(twin))
-    vars(twin).pop("_find_last_checkpoints", None)
-    return twin
+    return reset_copies([callback])[0]
 
 
-def training_copies(callbacks: list[Callback], root: Path) -> list[Callback]:
-    """Reset copies of those callbacks that shape a training. Their checkpoints go under `root`."""
+def reset_copies(callbacks: list[Callback], earlier: Mapping[int, Callback] | None = None) -> list[Callback]:
+    """Reset copies that refer to each other wherever the callbacks do, or to their `earlier` selves, by id."""
+    twins = {id(callback): copy.copy(callback) for callback in callbacks}
+    others = twins | {key: twins[id(later)] for key, later in (earlier or {}).items()}
+
+    def copied(value: Any, depth: int) -> Any:
+        if isinstance(value, MethodType) and id(value.__self__) in others:
+            return MethodType(value.__func__, others[id(value.__self__)])
+        if depth == _DEPTH or not isinstance(value, list | dict | set | deque):
+            return others.get(id(value), value)
+        duplicate: Any = copy.copy(value)
+        if not isinstance(value, set):
+            for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+                if (new := copied(part, depth + 1)) is not part:
+                    duplicate[key] = new
+        return duplicate
+
+    for twin in twins.values():
+        vars(twin).pop("_find_last_checkpoints", None)
+        vars(twin).update(copied(vars(twin), 0) | _unused_state(twin))
+    return [twins[id(callback)] for callback in callbacks]
+
+
+def training_copies(pristine: list[tuple[Callback, Callback]], root: Path) -> list[Callback]:
+    """From callbacks and their unused copies to new ones of those that shape a training. They save under `root`."""
     copies = []
-    for number, callback in enumerate(callbacks):
-        if isinstance(callback, known.ModelCheckpoint) or not isinstance(callback, (*_ONE_OFF, known.Checkpoint)):
-            copies.append(twin := reset_copy(callback))
-            if isinstance(twin, known.ModelCheckpoint):
-                twin.dirpath = str(root / f"checkpoints-{number}")
+    for number, twin in enumerate(reset_copies([unused for _, unused in pristine], {id(c): u for c, u in pristine})):
+        if isinstance(twin, known.ModelCheckpoint):
+            twin.dirpath = str(root / f"checkpoints-{number}")
+        if isinstance(twin, known.ModelCheckpoint) or not isinstance(twin, (*_ONE_OFF, known.Checkpoint)):
+            copies.append(twin)
     return copies
 
 

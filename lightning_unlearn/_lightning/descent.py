@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers.logger import DummyLogger
 
 from lightning_unlearn._lightning.callbacks import reset_copy
 from lightning_unlearn._lightning.fit_loop import without_ddp_wrapper
-from lightning_unlearn._lightning.inner import fit_inner, inner_trainer
+from lightning_unlearn._lightning.inner import MutedLogger, fit_inner, inner_trainer
 from lightning_unlearn._lightning.shadows import ignore, shadowed, without_hooks
 
 
@@ -40,7 +39,7 @@ def run_steps(outer: Trainer, model: LightningModule, root: Path, batches: Any, 
         max_epochs=1,
         limit_val_batches=0,
         accumulate_grad_batches=groups,
-        logger=DummyLogger() if outer.loggers else False,
+        logger=MutedLogger(root) if outer.loggers else False,
     )
     start_batch = model.on_train_batch_start
     with (

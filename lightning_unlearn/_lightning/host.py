@@ -110,6 +110,12 @@ def launch(trainer: Trainer, function: Callable[..., Any], *args: Any) -> Any:
         raise
 
 
+def last_trainer(model: LightningModule) -> Trainer | None:
+    """The Trainer that last ran this model, unless it has gone on to another."""
+    trainer = model._trainer
+    return trainer if isinstance(trainer, Trainer) and trainer.lightning_module is model else None
+
+
 def attach(trainer: Trainer, model: LightningModule) -> None:
     """Make `model` the Trainer's model."""
     trainer.strategy.connect(model)

@@ -123,6 +123,20 @@ def fit_inner(inner: Trainer, outer: Trainer, model: LightningModule, train: Any
         inner.fit(model, datamodule=datamodule)
 
 
+class MutedLogger(DummyLogger):
+    """Keeps nothing. What a hook writes to its folder goes with the rest of `root`."""
+
+    def __init__(self, root: Path) -> None:
+        super().__init__()
+        self._root = str(root)
+
+    @property
+    def log_dir(self) -> str:
+        return self._root
+
+    save_dir = root_dir = log_dir
+
+
 class _Stepper(torch.optim.Optimizer):
     def __init__(self, parameters: Sequence[torch.Tensor], lr: float, action: Callable[[], None]) -> None:
         super().__init__(parameters, {"lr": lr})
@@ -157,7 +171,7 @@ def run_bare_steps(
         max_epochs=1,
         limit_val_batches=0,
         accumulate_grad_batches=accumulate,
-        logger=DummyLogger() if outer.loggers else False,
+        logger=MutedLogger(root) if outer.loggers else False,
     )
     vars(inner.precision_plugin)["scaler"] = None  # it would skip the steps whose gradients overflow
 

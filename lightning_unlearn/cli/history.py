@@ -20,7 +20,7 @@ from lightning_unlearn.records.lineage import Lineage
 _RECEIPTS = {
     "forgotten": "was withdrawn on {received}, and forgotten on {forgotten} under certificate {number}.",
     "pending": "was withdrawn on {received}, but is NOT forgotten yet. `trainer.unlearn([])` finishes the request.",
-    "excluded": "was withdrawn on {received}. It was never trained on, and is kept out of later training.",
+    "excluded": "was withdrawn on {received}. No recorded fit trained on it, and it is kept out of later ones.",
     "retained": "is NOT forgotten: the model was trained on it, and no request has named it.",
     "unknown": "is in no request, and not among the rows recorded as trained on.",
 }

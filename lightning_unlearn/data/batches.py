@@ -13,15 +13,17 @@ from lightning_unlearn.errors import UnlearningError
 class CountedBatches:
     """Exactly `count` batches, from as many calls of `read` as that takes. Lightning leaves it as it is."""
 
-    def __init__(self, read: Callable[[], Iterable[Any]], count: int) -> None:
+    def __init__(self, read: Callable[[], Iterable[Any]], count: int, like: Any = None) -> None:
         self._read, self._count = read, count
+        # A module may read these from `trainer.train_dataloader`.
+        self.dataset, self.batch_size = getattr(like, "dataset", None), getattr(like, "batch_size", None)
 
     @classmethod
     def drawn(cls, rows: Rows, count: int, rank: int) -> "CountedBatches":
         """Full batches of shuffled rows, other ones on each rank."""
         generator = torch.Generator().manual_seed(int(torch.randint(2**31, ())) + rank)
         sampler = RandomSampler(range(len(rows)), num_samples=count * (rows.batch_size or 1), generator=generator)
-        return cls(lambda: rows.loader(sampler=sampler), count)
+        return cls(lambda: rows.loader(sampler=sampler), count, rows)
 
     def __len__(self) -> int:
         return self._count

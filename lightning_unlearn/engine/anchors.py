@@ -9,12 +9,13 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
+from lightning_unlearn.engine.checks import storage_of
 from lightning_unlearn.engine.coverage import Coverage
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.engine.snapshot import Snapshot
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.store import checkpoints
-from lightning_unlearn.store.tensors import digest_each, named_modules, named_state, named_tensors, plain_name
+from lightning_unlearn.store.tensors import combine, digest_each, named_modules, named_state, named_tensors, plain_name
 
 Anchor = str | nn.Module | Mapping[str, Any] | Callable[[], nn.Module | Mapping[str, Any]]
 
@@ -44,7 +45,8 @@ def kind_of(anchor: Anchor) -> str:
 
 def save_initial(run: Run) -> None:
     """Keep the weights for `anchor="initial"`, if the model still has them."""
-    if not run.lineage.initial.exists() and run.before.each == run.history.facts.start_digests:
+    untrained = run.trainer.global_step == 0 and "lazy" not in run.before.each.values()
+    if untrained and not run.lineage.initial.exists() and run.before.each == run.history.facts.start_digests:
         checkpoints.save(run.lineage.initial, {"state": checkpoints.plain(named_state(run.model), [])})
 
 
@@ -58,7 +60,7 @@ def anchor_values(run: Run, anchor: Anchor, coverage: Coverage) -> dict[str, Any
         values = _initial(run)
         run.assumptions.append("The weights at the start of the first fit do not depend on the training data.")
     elif not isinstance(anchor, str):
-        values = _supplied(run, anchor if isinstance(anchor, Mapping) else _values(anchor()), coverage)
+        values = _supplied(run, anchor if isinstance(anchor, Mapping) else _made(run, anchor, coverage), coverage)
         run.assumptions.append("The supplied anchor does not depend on the training data.")
     names = [*coverage.parameters, *coverage.buffers]
     lacking = [name for name in names if name not in values]
@@ -93,11 +95,28 @@ def _values(source: object) -> dict[str, Any]:
     }
 
 
+def _made(run: Run, factory: Callable[[], object], coverage: Coverage) -> dict[str, Any]:
+    """What a factory makes, unless it is built around a layer of the trained model."""
+    made, state = factory(), named_state(run.model)
+    tensors = named_tensors(made) if isinstance(made, nn.Module) else made if isinstance(made, Mapping) else {}
+    memory = {storage_of(tensor) for tensor in tensors.values() if isinstance(tensor, Tensor) and tensor.numel()}
+    if shared := [name for name in coverage.parameters if storage_of(state[name]) in memory]:
+        raise _trained(f"shares {first_few(shared)} with the trained model")
+    return _values(made)
+
+
+def _trained(cause: str) -> UnlearningError:
+    return UnlearningError(
+        f"The anchor {cause}, so the rows would not be forgotten. Pass weights that never saw the data, such as a "
+        "public checkpoint, or use `anchor='fresh'`."
+    )
+
+
 def _initial(run: Run) -> dict[str, Any]:
     if not run.lineage.initial.exists():
         raise UnlearningError(
-            "The initial weights were not kept, because the first `fit` had no callback with `anchor='initial'`. Use "
-            "`anchor='fresh'`, or pass the weights themselves."
+            "The initial weights were not kept: the first `fit` had no callback with `anchor='initial'`, resumed an "
+            "earlier training, or had lazy layers. Use `anchor='fresh'`, or pass the weights themselves."
         )
     values: dict[str, Any] = checkpoints.load(run.lineage.initial)["state"]
     if not digest_each(values).items() <= run.history.facts.start_digests.items():
@@ -125,11 +144,17 @@ def _supplied(run: Run, source: Mapping[str, Any], coverage: Coverage) -> dict[s
             f"{first_few(coverage.parameters)}."
         )
     facts = run.history.facts
-    if given.items() <= run.before.each.items() and (facts.adopted or not given.items() <= facts.start_digests.items()):
-        raise UnlearningError(
-            "The anchor is the trained model itself, so nothing would be forgotten. Pass weights that never saw the "
-            "data, such as a public checkpoint, or use `anchor='fresh'`."
-        )
+    if given.items() <= facts.start_digests.items() and not facts.adopted:
+        return values
+    if given.items() <= run.before.each.items() or given.items() <= facts.start_digests.items():
+        raise _trained("is the trained model itself")
+    # After a request, a parameter that no step reaches rightly equals the anchor's.
+    learnt = [n for n, text in given.items() if facts.start_digests.get(n) != text == run.before.each[n]]
+    if learnt and not run.history.requests:
+        raise _trained(f"has the trained values of {first_few(learnt)}")
+    weights = combine(digest_each({name: value for name, value in values.items() if name in run.before.saved}))
+    if run.lineage.ledger.exists() and run.lineage.ledger.requests_behind(weights) is not None:
+        raise _trained("is a checkpoint of this model's training")
     return values
 
 

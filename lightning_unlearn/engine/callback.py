@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_unlearn._lightning.checkpoint_io import watch_checkpoints
 from lightning_unlearn.data.ids import IdSource
@@ -74,8 +73,4 @@ class UnlearningCallback(Method):
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        held, loaded = Stamp.of(pl_module), Stamp.of(checkpoint)
-        older = held and loaded and held.lineage == loaded.lineage and loaded.requests < held.requests
-        if older and not self._fitting:
-            rank_zero_warn("This checkpoint is from before a request. The model now carries the forgotten rows again.")
-        set_stamp(pl_module, loaded)
+        set_stamp(pl_module, Stamp.of(checkpoint))

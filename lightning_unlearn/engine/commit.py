@@ -143,6 +143,8 @@ def _certificate(
     if not history.facts.tracked:  # each id that was never recorded stands for one row
         forgotten += int((~contains(history.trained, run.forgotten)).sum())
         retained = None if run.rows is None else len(run.rows)
+    elif method.reads_retained and run.rows is not None:  # `retain=` may have given fewer
+        retained = min(int(history.counts.sum()) - forgotten, len(run.rows))
     certificate = Certificate(
         method=method.name,
         created=now(),

@@ -15,8 +15,10 @@ from lightning_unlearn.data.rows import why_opaque
 from lightning_unlearn.engine import locate
 from lightning_unlearn.engine.checks import ranks_of
 from lightning_unlearn.engine.commit import finish
+from lightning_unlearn.engine.coverage import plain_numbers
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.method import Method
+from lightning_unlearn.engine.positions import SAME_ORDER, in_known_order
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.engine.training_data import fingerprint, rows_of, validation_without
 from lightning_unlearn.errors import UnlearningError
@@ -124,6 +126,11 @@ class Fitting:
                 rank_zero_warn(f"{problem} Make sure that it holds none.")
             return False
         check_scheme(rows.scheme, facts.scheme, "the training data")
+        memory = Memory.of(self.trainer)
+        if facts.scheme is None:
+            memory.roots = rows.roots
+        elif not in_known_order(run.history, memory.roots, rows.roots) and SAME_ORDER not in facts.assumptions:
+            facts.assumptions.append(SAME_ORDER)
         run.rows, run.opaque = rows.without(run.forgotten) if len(run.forgotten) else rows, None
         if len(rows) and not len(run.rows):
             raise UnlearningError("Every row of this training data has been forgotten. Nothing is left to train on.")
@@ -137,6 +144,7 @@ class Fitting:
     def note_start(self) -> None:
         """The model is now as training will find it: cast, and the same on every rank."""
         model, facts = self.model, self.run.history.facts
+        self.numbers = plain_numbers(model)
         facts.eval_modules = [name for name, module in named_modules(model).items() if not module.training]
         if self.is_new:
             unchanged = self.ranks.size == 1 and not self.trainer.precision.endswith(("16-true", "64-true"))
@@ -170,7 +178,7 @@ class Fitting:
             merged = merge([(history.trained, history.counts), self.served])
             if not (np.array_equal(merged[0], history.trained) and np.array_equal(merged[1], history.counts)):
                 trained = history.trained, history.counts = merged
-        names = ("method", "state", "tracked", "callback", "scheme", "eval_modules")
+        names = ("method", "state", "tracked", "callback", "scheme", "eval_modules", "assumptions")
         changes = {name: getattr(facts, name) for name in names}
         self.ranks.on_zero(lambda: ledger.create(history) if self.is_new else ledger.record_fit(trained, **changes))
         self.is_new = False
@@ -188,8 +196,12 @@ class Fitting:
             # Untrained weights would make every equally seeded new model look like one of this lineage.
             weights = {} if digests.each == facts.start_digests else {digests.weights: run.history.requests}
             steps = max(facts.logged_steps, host.logged_steps(self.trainer), run.step)
+            learnt = {name for name, _ in plain_numbers(self.model).items() - self.numbers.items()}
             run.lineage.ledger.update(
-                weights=weights, training_seconds=facts.training_seconds + seconds, logged_steps=steps
+                weights=weights,
+                training_seconds=facts.training_seconds + seconds,
+                logged_steps=steps,
+                learnt_attributes=sorted({*facts.learnt_attributes, *learnt}),
             )
 
         self.ranks.on_zero(record)

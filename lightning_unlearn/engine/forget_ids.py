@@ -6,17 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from lightning.pytorch.utilities.seed import isolate_rng
-from torch.utils._pytree import tree_leaves
-from torch.utils.data import ConcatDataset, DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from lightning_unlearn.data.ids import IdSource, Roots, as_ids, check_scheme
 from lightning_unlearn.data.request_files import read_request
 from lightning_unlearn.data.rows import Rows, why_opaque
+from lightning_unlearn.engine.positions import alike
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.history import History, Scheme
 from lightning_unlearn.records.idsets import Ids, contains, name_some, union
-from lightning_unlearn.store.tensors import digest
 
 
 def forget_ids(forget: Any, source: IdSource, history: History, known: Roots | None) -> Ids:
@@ -55,23 +53,11 @@ def _ids_of_rows(forget: Any, source: IdSource, history: History, known: Roots |
         raise UnlearningError(f"The rows to forget cannot be told, because {cause}. Pass a `Subset`, or their ids.")
     rows = Rows.of(loader, source, known)
     check_scheme(replace(rows.scheme, classes={}), history.facts.scheme, "the forget set")  # no label is read
-    if rows.scheme.positions and known is not None and not known.include(rows.roots):
-        others = history.trained[~contains(union([rows.ids, history.forgotten, history.pending]), history.trained)]
-        if not _alike(known, rows.roots, others[:: len(others) // 32 + 1].astype(np.int64).tolist()):
-            raise UnlearningError(
-                "The forget set comes from another data set than the training data, so its positions mean other "
-                "rows. Use a `Subset` of the data set that `fit` saw, or pass the positions themselves."
-            )
+    if known is None or not rows.scheme.positions or known.include(rows.roots):
+        return rows.ids
+    if not alike(history, known, rows.roots, rows.ids):
+        raise UnlearningError(
+            "The forget set comes from another data set than the training data, so its positions mean other "
+            "rows. Use a `Subset` of the data set that `fit` saw, or pass the positions themselves."
+        )
     return rows.ids
-
-
-def _alike(first: Roots, second: Roots, positions: list[int]) -> bool:
-    """Whether some field agrees in all these rows. Two views of one data set may differ in their transforms."""
-
-    def fields(roots: Roots) -> set[tuple[str, ...]]:
-        dataset: Dataset[Any] = ConcatDataset(roots.datasets)
-        with isolate_rng():
-            rows = [[digest(leaf) for leaf in tree_leaves(dataset[position])] for position in positions]
-        return set(zip(*rows, strict=False))
-
-    return not positions or len(first) != len(second) or bool(fields(first) & fields(second))

@@ -1,29 +1,47 @@
 """What a Trainer keeps from one call to the next."""
 
+import weakref
 from dataclasses import dataclass, field
 
 from lightning.pytorch import Callback, Trainer
 
-from lightning_unlearn._lightning.callbacks import callbacks_of, reset_copy
+from lightning_unlearn._lightning.callbacks import callbacks_of, is_lightnings, reset_copy
 from lightning_unlearn._lightning.host import Sources
+from lightning_unlearn.data.ids import Roots
 from lightning_unlearn.engine.method import Method
+
+# By id, since a callback may go on to another Trainer, and need not be hashable.
+_UNUSED: dict[int, Callback] = {}
 
 
 @dataclass
 class Memory:
-    """The data of the latest fit or request, and each callback beside a copy from before it saw any row."""
+    """The data of the latest fit or request, and each callback beside a copy from before it saw any row.
+
+    `roots` are the data sets of this Trainer's fit or adoption, in which positions surely mean what the ledger's do.
+    """
 
     sources: Sources | None = None
+    roots: Roots | None = None
     pristine: list[tuple[Callback, Callback]] = field(default_factory=list)
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Memory":
         """The Trainer's memory, with copies of any callbacks that are new to it."""
         memory: Memory = vars(trainer).setdefault("_unlearning_memory", cls())
-        copies = {id(callback): twin for callback, twin in memory.pristine}
+        copies = {id(callback): twin for callback, twin in memory.pristine}  # these also reach a spawned process
         memory.pristine = [
-            (callback, copies.get(id(callback)) or reset_copy(callback))
+            (callback, copies.get(id(callback)) or _unused(callback))
             for callback in callbacks_of(trainer)
             if not isinstance(callback, Method)
         ]
         return memory
+
+
+def _unused(callback: Callback) -> Callback:
+    if is_lightnings(callback):  # it can be reset at any time, with its settings of today
+        return reset_copy(callback)
+    if id(callback) not in _UNUSED:
+        _UNUSED[id(callback)] = reset_copy(callback)
+        weakref.finalize(callback, _UNUSED.pop, id(callback))
+    return _UNUSED[id(callback)]

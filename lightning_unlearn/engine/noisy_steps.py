@@ -87,4 +87,4 @@ def _batches(run: Run, count: int) -> CountedBatches:
     if run.rows is not None:
         return CountedBatches.drawn(run.rows, count, run.ranks.rank)
     loader = run.opaque if isinstance(run.opaque, CombinedLoader) else CombinedLoader(run.opaque, "max_size_cycle")
-    return CountedBatches(lambda: (batch for batch, _, _ in loader), count)
+    return CountedBatches(lambda: (batch for batch, _, _ in loader), count, run.opaque)

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from torch.utils.data import Dataset
 
 from lightning_unlearn._lightning import host
 from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn.data.ids import Roots
 from lightning_unlearn.data.rows import Rows, dataset_of
-from lightning_unlearn.engine import locate, rowless, training_data
+from lightning_unlearn.engine import locate, positions, rowless, training_data
 from lightning_unlearn.engine.checks import check_callbacks, ranks_of
 from lightning_unlearn.engine.commit import commit, finish, load_clean
 from lightning_unlearn.engine.forget_ids import forget_ids, listed_ids
@@ -61,7 +62,6 @@ class Request:
 
     def __init__(self, method: Method, trainer: Trainer, model: LightningModule, arguments: Arguments) -> None:
         self.method, self.trainer, self.model, self.arguments = method, trainer, model, arguments
-        self.started = time.perf_counter()
         self.checkpoint: str | None = None
         self.stack = ExitStack()
 
@@ -70,6 +70,7 @@ class Request:
         method, trainer, sources = self.method, self.trainer, self.arguments.sources
         trainer.strategy.setup_environment()
         self.ranks = ranks = ranks_of(trainer)
+        self.started = time.perf_counter()  # as for a fit, starting the processes is not counted
         with self.stack:
             self.stack.enter_context(host.staged(trainer, self.model, sources, with_data=method.reads_retained))
             Memory.of(trainer)
@@ -99,6 +100,7 @@ class Request:
             if not len(run.removed):
                 self._record(new, ignored)
                 return self._result(self._latest_certificate(), {})
+            ranks.together(lambda: self._check_order(known))
             if method.reads_retained:
                 ranks.together(lambda: self._retain(loader, rows, known))
             if run.rows is not None:
@@ -199,8 +201,9 @@ class Request:
         if len(unknown) and arguments.missing == "error":
             erased = " If they were erased already, pass the old manifest as `trained_ids`." * self.adopting
             raise UnlearningError(
-                f"The model was never trained on {len(unknown):,} of these {len(ids):,} ids: {name_some(unknown)}."
-                f"{erased} Check the request, or pass `missing='ignore'` to go on and keep them out of later training."
+                f"By its ledger, the model was never trained on {len(unknown):,} of these {len(ids):,} ids: "
+                f"{name_some(unknown)}.{erased} Check the request, or pass `missing='ignore'` to go on and keep them "
+                "out of later training."
             )
         new = without(without(ids, history.forgotten), history.pending)
         due = union([history.pending, new])
@@ -211,6 +214,18 @@ class Request:
         if not tracked:
             run.assumptions.append("The model was trained on rows without ids, so the request's ids were not checked.")
         return new, int(contains(unknown, new).sum())
+
+    def _check_order(self, known: Roots | None) -> None:
+        run, memory, forget = self.run, Memory.of(self.trainer), self.arguments.forget
+        if self.adopting:
+            memory.roots = known
+        if known is not None and not positions.in_known_order(run.history, memory.roots, known):
+            if memory.roots is not None:
+                positions.refuse_reordered(run.history, memory.roots, known, run.forgotten)
+            run.assumptions.append(positions.SAME_ORDER)
+        dataset = forget if isinstance(forget, Dataset) else dataset_of(forget)
+        if dataset is not None and not positions.in_known_order(run.history, memory.roots, Roots.of(dataset)):
+            run.assumptions.append(positions.SAME_ORDER)
 
     def _retain(self, loader: Any, rows: Rows | None, known: Roots | None) -> None:
         run, ids = self.run, self.method.ids
@@ -245,8 +260,8 @@ class Request:
         certificate = history.certificate
         if certificate is None:
             raise UnlearningError(
-                "None of these ids was trained on, so there is nothing to certify. They are recorded, and will be kept "
-                "out of later training."
+                "None of these ids is recorded as trained on, so there is nothing to certify. They are noted, and will "
+                "be kept out of later training."
             )
         if not certificate.forgets_rows:
             raise UnlearningError(
@@ -269,6 +284,7 @@ class Request:
     def _forget(self, plan: Any) -> Result:
         run = self.run
         self.ranks.on_zero(lambda: shutil.rmtree(run.lineage.scratch, ignore_errors=True))
+        self.trainer.callback_metrics.clear()  # the old run's, which a hook might put into the clean checkpoint
         outcome = self.method.forget(run, plan)
         if not self.method.forgets_rows:
             outcome = rowless.disclaim(run, outcome)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.engine.ranks import Ranks
@@ -65,7 +66,13 @@ class Run:
 
     def loader(self) -> Any:
         """A new loader of the rows to train on, made like the user's."""
-        return self.opaque if self.rows is None else self.rows.loader()
+        if self.rows is None:
+            return self.opaque
+        share, size = -(-len(self.rows) // self.ranks.size), self.rows.batch_size
+        lone = size and share > size and share % size == 1  # a request may leave a last batch that BatchNorm refuses
+        if lone and any(isinstance(module, _BatchNorm) for module in self.model.modules()):
+            return self.rows.loader(drop_last=True)
+        return self.rows.loader()
 
     def save_state(self, state: dict[str, Any]) -> None:
         """Store the method's JSON state during a fit, in one transaction. A request returns it in its `Outcome`."""

@@ -3,6 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Collection
+from itertools import chain
 from typing import Any
 
 import torch
@@ -19,12 +20,16 @@ class Attributes:
     def __init__(self, model: nn.Module) -> None:
         self._attributes = [(module, dict(vars(module))) for module in model.modules()]
         self._contents: list[tuple[Any, Any]] = []
-        for _, attributes in self._attributes:
-            for value in attributes.values():
-                if isinstance(value, dict | list | set | deque):
-                    self._contents.append((value, list(value.items() if isinstance(value, dict) else value)))
-                elif isinstance(value, Tensor) and value.is_leaf and value.numel() <= _SMALL:
-                    self._contents.append((value, value.detach().clone()))
+        values = [value for _, attributes in self._attributes for value in attributes.values()]
+        for value in values:
+            if isinstance(value, Tensor) and value.is_leaf and value.numel() <= _SMALL:
+                self._contents.append((value, value.detach().clone()))
+        seen = set()
+        while values:
+            if isinstance(value := values.pop(), dict | list | set | deque) and id(value) not in seen:
+                seen.add(id(value))
+                self._contents.append((value, parts := _parts(value)))
+                values += parts
 
     def restore(self) -> None:
         """Put them back, in the very same containers."""
@@ -35,9 +40,16 @@ class Attributes:
             if isinstance(holder, Tensor):
                 with torch.inference_mode(holder.is_inference()), torch.no_grad():
                     holder.data = content.clone()
-            else:
+            elif list(map(id, _parts(holder))) != list(map(id, content)):  # a frozen one would refuse the write
                 holder.clear()
-                (holder.update if isinstance(holder, dict | set) else holder.extend)(content)
+                if isinstance(holder, dict):
+                    holder.update(dict(zip(content[::2], content[1::2], strict=True)))
+                else:
+                    (holder.update if isinstance(holder, set) else holder.extend)(content)
+
+
+def _parts(container: Any) -> list[Any]:
+    return [*chain.from_iterable(container.items())] if isinstance(container, dict) else list(container)
 
 
 class Snapshot(Attributes):

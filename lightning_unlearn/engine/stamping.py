@@ -7,6 +7,8 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn._lightning.checkpoint_io import Watcher
@@ -23,10 +25,16 @@ class Stamper(Watcher):
     trainer: Trainer
 
     def loaded(self, checkpoint: dict[str, Any], path: str) -> None:
-        """A clean checkpoint lies in its lineage's folder, wherever that has been moved."""
+        """Follow a clean checkpoint to its lineage's folder, wherever that has been moved, and warn of an old one."""
         lineage = Lineage(Path(path).parent)
         if STAMP in checkpoint and lineage.owns(Path(path)) and lineage.ledger.exists():
             checkpoint[STAMP]["folder"] = str(lineage.folder)
+        stamp = Stamp.of(checkpoint)
+        if stamp is not None and self.trainer.state.fn != TrainerFn.FITTING:  # a fit refuses, and a request mends it
+            held = Stamp.of(self.trainer.lightning_module)
+            newer = held is not None and held.lineage == stamp.lineage and held.requests > stamp.requests
+            if newer or Lineage(Path(stamp.folder)).certificate(stamp.requests + 1).exists():
+                rank_zero_warn("This checkpoint is from before a request. The model carries the forgotten rows again.")
 
     def saving(self, checkpoint: dict[str, Any], path: str) -> None:
         """Stamp the checkpoint, and record it before it exists, so that no kill can hide it from `leftovers`."""

@@ -65,6 +65,7 @@ class Trainer(pl.Trainer):
         """
         refuse_old_namespace(self, model, datamodule, train_dataloaders)
         module = _module(self, model)
+        earlier = host.last_trainer(module)
         host.attach_callbacks(self, module)
         method = method_of(self)
         check_strategy(self)
@@ -96,7 +97,8 @@ class Trainer(pl.Trainer):
         method.dirpath, method.cost = lineage.folder, result.cost
         method.checkpoint_path = lineage.checkpoint(result.stamp.requests)
         set_stamp(module, result.stamp)
-        scrub_trainer(self, module, method.checkpoint_path)
+        for trainer in {self, earlier or self}:  # the one that ran `fit` still holds its optimizer
+            scrub_trainer(trainer, module, method.checkpoint_path)
         memory.sources = sources
         return result.certificate
 

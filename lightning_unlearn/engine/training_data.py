@@ -73,9 +73,9 @@ def validation_without(run: Run, build: Callable[[], Any], ids: IdSource, known:
     """From a function that builds the user's validation data to one that leaves the forgotten rows out of it."""
 
     def clean(loader: Any) -> Any:
-        if why_opaque(loader):
-            run.assumptions.append("The validation data, whose rows cannot be told, holds no forgotten row.")
         rows = identified(loader, run, ids, known)
+        if rows is None:
+            run.assumptions.append("The validation data, whose rows have no known ids, holds no forgotten row.")
         return loader if rows is None or len(kept := rows.without(run.forgotten)) == len(rows) else kept.loader()
 
     def validation() -> Any:

@@ -1,6 +1,6 @@
 """The checks that a lineage's certificates are whole, in order, and about the requests in its ledger."""
 
-from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.records.certificate import Certificate
 from lightning_unlearn.records.history import History
 from lightning_unlearn.records.ledger import Issued
@@ -28,4 +28,9 @@ def chain_problems(lineage: Lineage, issued: list[Issued]) -> list[str]:
     named = [entry.certificate or 0 for entry in lineage.ledger.entries()]
     if max(named, default=0) > last or lineage.certificate(last + 1).exists():
         problems.append(f"Certificate {last + 1} was issued, but is not in the ledger. Restore the latest ledger.")
+    if undeleted := [name for name in keyed.facts.obsolete if (lineage.folder / name).exists()]:
+        problems.append(
+            f"Certificate {last} counts on {first_few(undeleted)} being deleted, which has not happened. Delete them, "
+            "or repeat the request."
+        )
     return problems

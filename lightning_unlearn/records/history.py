@@ -41,6 +41,7 @@ class Facts:
     checkpoint_weights: str | None = None  # the digest of its state dict
     callback: str | None = None  # tells apart seeded runs that end with equal weights
     eval_modules: list[str] | None = None  # those that `fit` kept in eval mode
+    learnt_attributes: list[str] = field(default_factory=list)  # plain numbers on the model that a fit changed
     training_seconds: float = 0.0
     logged_steps: int = 0
     obsolete: list[str] = field(default_factory=list)  # files that the latest request has yet to delete

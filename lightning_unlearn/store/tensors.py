@@ -61,7 +61,7 @@ def write_state(model: nn.Module, values: Mapping[str, Any]) -> None:
 def digest(value: Any) -> str:
     """The SHA-256 of a tensor's type, shape and values, whatever its device and layout; or of plain data."""
     if isinstance(value, np.ndarray):
-        value = torch.tensor(value)
+        value = torch.from_numpy(value.copy())  # which also takes negative strides
     if not isinstance(value, Tensor):
         text = json.dumps(value, default=lambda v: digest(v) if isinstance(v, Tensor | np.ndarray) else repr(v))
         return hashlib.sha256(text.encode()).hexdigest()
