@@ -33,7 +33,7 @@ def probe():
 
 
 def private_cnn():  # Opacus cannot take SmallCNN's BatchNorm
-    return lu.UnlearnableModule(small_cnn(), optimizer=partial(torch.optim.SGD, lr=0.1))
+    return lu.UnlearnableModule(small_cnn(), optimizer=partial(torch.optim.SGD, lr=0.07))
 
 
 # The callback, the model, its name, the batch size and the epochs.
@@ -48,7 +48,7 @@ CASES = {
     "Newton": (partial(lu.Newton, **BUDGET), probe, "probe", 1024, 1),
     "DescentToDelete": (partial(lu.DescentToDelete, **BUDGET), probe, "probe", 1024, 1),
     "CertifiedRemoval": (partial(lu.CertifiedRemoval, **BUDGET), probe, "probe", 1024, 1),
-    "Langevin": (partial(lu.Langevin, **BUDGET, weight_decay=3e-3), probe, "probe", 1024, 500),
+    "Langevin": (partial(lu.Langevin, **BUDGET, weight_decay=0.01), probe, "probe", 1024, 150),
 }
 
 

@@ -1,7 +1,9 @@
 """The rows that a loader serves, and new loaders for some of them."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from lightning_unlearn.records.idsets import Ids, contains
 _WHOLE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, data.WeightedRandomSampler)
 _LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
 _SETTINGS = (
-    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
+    *("num_workers", "collate_fn", "pin_memory", "timeout", "multiprocessing_context"),
     *("generator", "prefetch_factor", "persistent_workers", "in_order"),
 )
 
@@ -85,6 +87,11 @@ class Rows:
         """These rows alone, in order."""
         return Subset(self.source.dataset, array("q", self.indices.tobytes()))  # compact, and yields plain ints
 
+    @property
+    def start_worker(self) -> Callable[[int], None] | None:
+        """The user's `worker_init_fn`, for a loader whose data set has the user's own as `.dataset`."""
+        return self.source.worker_init_fn and partial(_start_worker, self.source.worker_init_fn)
+
     def select(self, which: NDArray[Any]) -> "Rows":
         """The rows picked by a mask or by places in `ids`."""
         return replace(self, indices=self.indices[which], ids=self.ids[which])
@@ -99,7 +106,7 @@ class Rows:
         It is made like the user's, but for the DataLoader `options` given. A sampler there counts within these rows.
         """
         dataset = self.dataset
-        settings = {name: getattr(self.source, name) for name in _SETTINGS}
+        settings = {name: getattr(self.source, name) for name in _SETTINGS} | {"worker_init_fn": self.start_worker}
         if "batch_sampler" not in options:
             settings["batch_size"] = self.batch_size
             settings["drop_last"] = getattr(self.source.batch_sampler, "drop_last", False)
@@ -123,6 +130,12 @@ class Rows:
                 weights, draws if old.replacement else min(draws, len(self)), old.replacement, old.generator
             )
         return None
+
+
+def _start_worker(function: Callable[[int], None], number: int) -> None:
+    worker: Any = data.get_worker_info()
+    object.__setattr__(worker, "dataset", worker.dataset.dataset)  # where such functions look for it
+    function(number)
 
 
 def _sampler(loader: DataLoader[Any]) -> Any:

@@ -16,14 +16,7 @@ from lightning_unlearn.data.shards import derive_seed
 from lightning_unlearn.store.tensors import digest
 
 _CPU = torch.device("cpu")
-_WORKER_SETTINGS = (
-    "num_workers",
-    "pin_memory",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "prefetch_factor",
-)
+_WORKER_SETTINGS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
 
 
 @contextmanager
@@ -107,7 +100,7 @@ def _orders(indices: Indices, batch_size: int, seed: int) -> Iterator[tuple[int,
 
 
 def _worker_settings(rows: Rows) -> dict[str, Any]:
-    return {name: getattr(rows.source, name) for name in _WORKER_SETTINGS}
+    return {name: getattr(rows.source, name) for name in _WORKER_SETTINGS} | {"worker_init_fn": rows.start_worker}
 
 
 def _loader(rows: Rows, orders: Any, seed: int, settings: dict[str, Any]) -> DataLoader[Any]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from lightning_unlearn._lightning.probes import batch_on_device
+from lightning_unlearn.data.collating import order_checked
 from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
@@ -44,7 +45,11 @@ def encode_rows(run: Run, probe: LinearProbe, rows: Rows) -> Iterator[Records]:
     starts = range(0, len(rows), size)
     own = starts[ranks.rank :: ranks.size]
     loader = rows.select((np.arange(len(rows)) // size) % ranks.size == ranks.rank).loader(
-        shuffle=False, drop_last=False, in_order=True, persistent_workers=False
+        collate_fn=order_checked(rows.source.collate_fn),
+        shuffle=False,
+        drop_last=False,
+        in_order=True,
+        persistent_workers=False,
     )
 
     def batches() -> Iterator[Records]:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
@@ -123,8 +124,13 @@ class HeadMethod(UnlearningCallback):
         store = self._own_store(run)
 
         def find() -> Positions:
-            store.cache.records()
-            return store.index().find(run.removed)
+            index = store.index()
+            if store.cache.holds(np.setdiff1d(index.find(run.history.forgotten), store.state.erase).tolist()):
+                raise UnlearningError(
+                    f"The feature cache {store.cache.path} still holds forgotten rows, so it is an older copy. Restore "
+                    "the lineage's folder as a whole, or let `Retrain` take over."
+                )
+            return index.find(run.removed)
 
         removed = run.ranks.on_zero(find)
         self.check_request(store.state.notes, store.state.probe["num_classes"], store.state.rows - len(removed))

@@ -101,8 +101,15 @@ class Replay:
                 "The data set gives different batches under the same seed, so a fresh fit does not match this model "
                 "bit for bit. Its randomness is taken to be independent of the forgotten rows."
             )
-        names = ("device", "number of threads", "release of torch", "seeded start")
-        if mixed := [name for name in names if len({platform[name] for platform in self._platforms}) > 1]:
+        names = (
+            "device",
+            "number of threads",
+            "use of loader workers",
+            "matmul precision",
+            "release of torch",
+            "seeded start",
+        )
+        if mixed := [name for name in names if len({p[name] for p in self._platforms if name in p}) > 1]:
             sentences.append(
                 f"The stages did not all run with the same {' and '.join(mixed)}, so a fresh fit does not match this "
                 "model bit for bit. None of them saw a forgotten row."
@@ -155,6 +162,8 @@ class Replay:
         if self._platform is None:
             self._platform = _platform(self._run.device) | {
                 "seeded start": self._start,
+                # A worker has one thread, so a transform may round differently there.
+                "use of loader workers": rows.source.num_workers > 0 and torch.get_num_threads() > 1,
                 "batches repeat": reads_repeatably(rows),
             }
         earlier = before.platforms if before else []
@@ -219,6 +228,7 @@ def _platform(device: torch.device) -> dict[str, Any]:
     return {
         "device": torch.backends.cpu.get_cpu_capability() if on_host else name,
         "number of threads": torch.get_num_threads() if on_host else None,
+        "matmul precision": torch.get_float32_matmul_precision(),
         "release of torch": str(torch.__version__),
         "kernels repeat": kernels_repeat(device),
     }

@@ -16,6 +16,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException  # 
 from torch import nn
 from torchmetrics import Metric
 
+from lightning_unlearn._lightning.callbacks import reset_copies
 from lightning_unlearn._lightning.inner import quiet, unused_precision
 from lightning_unlearn._lightning.shadows import shadowed, without_hooks
 from lightning_unlearn.data.rows import Rows
@@ -39,7 +40,7 @@ class StageTrainer:
         run.trainer.precision_plugin.convert_module(model)  # a fit is about to, and the digests must not differ by it
         state = named_state(model)
         self._shared = {name: state[f"members.0.{name}"] for name in model.shared}
-        self._shared_digests = digest_each(self._shared)
+        self._shared_digests = digest_each(self._shared | self._backbone())
 
     def start(self, shard: int) -> dict[str, Any]:
         """A shard's weights before any stage."""
@@ -78,7 +79,8 @@ class StageTrainer:
         """What can be seen of the members' code, and the digest of a seeded start. No row is read."""
         member, inspector = self._member(0), _Inspect()
         start = combine(digest_each(self.model.own_state(member)))
-        trainer = self._trainer(Schedule(self.budget.batch_size, 101, 7, -1, 0), inspector, DummyLogger())
+        steps = 707 if self.budget.max_steps > 0 else -1  # a scheduler may take its length from that
+        trainer = self._trainer(Schedule(self.budget.batch_size, 101, 7, steps, 0), inspector, DummyLogger())
         with seeded(0, self.run.device), suppress(_Inspected):
             self._fit(trainer, member, _NoBatches(self.budget.batch_size))
         if late := sorted(named_state(member).keys() ^ named_state(self.model.members[0]).keys()):
@@ -105,13 +107,17 @@ class StageTrainer:
         with seeded(derive_seed(self.seed, "member", shard), self.run.device):
             return self.model.new_member()
 
+    def _backbone(self) -> dict[str, Any]:
+        return {name: value for name, value in named_state(self.model).items() if name.startswith("backbone.")}
+
     def _check_shared(self, member: LightningModule) -> None:
         tensors = named_tensors(member)
-        now = digest_each({name: tensors[name] for name in self._shared})
+        now = digest_each({name: tensors[name] for name in self._shared} | self._backbone())
         if changed := [name for name in now if now[name] != self._shared_digests[name]]:
             raise UnlearningError(
                 f"Training changed {first_few(changed)}, which the members share, so one shard's rows would reach the "
-                "others. Load that network again, since it has now seen rows, and pass it as `backbone=`."
+                "others. Load that network again, since it has now seen rows. Pass it as `backbone=`, and freeze "
+                "whatever it updates in eval mode."
             )
 
     def _trainer(self, schedule: Schedule, callback: Callback, logger: DummyLogger) -> Trainer:
@@ -144,7 +150,7 @@ class StageTrainer:
         data = getattr(self.run.trainer, "datamodule", None)  # for its batch-transfer hooks alone
         with ExitStack() as stack:
             stack.enter_context(_quiet())
-            stack.enter_context(shadowed(member, configure_callbacks=lambda: kept))
+            stack.enter_context(shadowed(member, configure_callbacks=lambda: reset_copies(kept)))  # they may be shared
             stack.enter_context(without_hooks(member, "prepare_data"))  # it would wait for ranks that are elsewhere
             if data is None:
                 return trainer.fit(member, batches)
@@ -270,14 +276,20 @@ class _Forward(DummyLogger):
 
 
 def _numbers(label: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The public settings that are numbers. Others, such as paths, may change without changing the training."""
+    """The public settings that are numbers or `None`. Others, such as paths, may change harmlessly."""
 
     def numeric(value: Any) -> bool:
         if isinstance(value, list | tuple):
             return bool(value) and all(map(numeric, value))
-        return isinstance(value, int | float) and value == value
+        return value is None or (isinstance(value, int | float) and value == value)
 
-    return {f"{label} `{name}`": value for name, value in settings.items() if name[0] != "_" and numeric(value)}
+    found: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            found |= _numbers(label, {f"{name}.{key}": part for key, part in value.items()})
+        elif name[0] != "_" and numeric(value):
+            found[f"{label} `{name}`"] = value
+    return found
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from lightning_unlearn.engine.head_method import HeadMethod
 from lightning_unlearn.engine.head_task import Release, Task
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.summaries import Sums, Terms, accumulate, check_capacity
+from lightning_unlearn.store.checkpoints import check_intact
 
 ABSENT = -1e30  # the log-prior of a class without rows; finite, so that losses are too
 EXACT: dict[str, Any] = {"bound": "exact"}
@@ -42,6 +43,8 @@ class SummedHead(HeadMethod):
         def terms(features: Tensor, targets: Tensor) -> Terms:
             return self.terms(features, targets, task.outputs)
 
+        if task.files:
+            check_intact(task.files["sums"])  # a wrong bit in the sums would go unnoticed in the head
         sums = task.load("sums", on_device=False) if task.files else {}
         accumulate(sums, task.removed, terms, sign=-1)
         accumulate(sums, task.added, terms)

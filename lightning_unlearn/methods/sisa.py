@@ -94,6 +94,7 @@ class SISA(UnlearningCallback):
         caveats = plan.caveats()
         run.assumptions += [
             "The factory makes members that have never seen the data, and a member learns from its batches alone.",
+            "A member draws its random numbers from the global generators, or from seeded ones.",
             "The members' code, the data set's code and the retained rows are as they were in `fit`.",
             *caveats,
         ]

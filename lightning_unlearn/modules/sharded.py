@@ -92,6 +92,8 @@ class ShardedModule(LightningModule):
         member = _checked(self.factory())
         if problem := _sharing_problem(member, _in_common(member, self)):
             raise UnlearningError(problem)
+        for layer in set(member.modules()) & set(self.modules()):  # an `eval()` of the ensemble reached these too
+            layer.training = True
         self._hold_shared(member)
         return member
 

@@ -89,6 +89,17 @@ def load(path: Path) -> dict[str, Any]:
     return content
 
 
+def check_intact(path: Path) -> None:
+    """Refuse a file whose checksums are wrong. `torch.save` writes them, but `torch.load` does not check them."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is None:
+                return
+    except (OSError, zipfile.BadZipFile):
+        pass
+    raise UnlearningError(f"Cannot read {path}: it is missing or damaged. Restore the lineage's folder as a whole.")
+
+
 def digest_of(model: nn.Module | str | os.PathLike[str]) -> str:
     """A certificate's `model_digest`, for a model or the path of a checkpoint or state dict."""
     if isinstance(model, nn.Module):
