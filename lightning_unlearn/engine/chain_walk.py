@@ -1,11 +1,12 @@
 """One run of private steps at the end of a chain: a fit, or a request's replay."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn.data.poisson import PoissonLoader, PoissonSampler
 from lightning_unlearn.engine.chain_store import Chain
 from lightning_unlearn.engine.private_checks import check_rows, check_untouched, untrained_digests
@@ -39,7 +40,7 @@ class Walk(PrivateSteps):
         self.run, self.chain, self.origin = run, chain, chain.steps
         self._weights, self._eligible, self._marked, self._durable = weights, eligible, marked, durable
         self._untrained: dict[str, str] = {}
-        self._begun = False
+        self._begun, self._stack = False, ExitStack()
         self._loaders, self._batch_key = 0, run.noise_key(seed, "batches", self.origin)
         super().__init__(chain.sampling, run.ranks, run.noise_key(seed, "noise", self.origin))
 
@@ -50,6 +51,23 @@ class Walk(PrivateSteps):
         key = self._batch_key + self._loaders.to_bytes(8)
         self.loader = PoissonLoader(rows, PoissonSampler(len(rows), rate, steps, key, groups, ranks.rank, ranks.size))
         return self.loader
+
+    def join(self, trainer: Trainer) -> None:
+        """Drive a fit, and note each of its checkpoints. A callback's own hook would miss the weights-only ones."""
+        save = trainer.save_checkpoint
+
+        def save_checkpoint(*args: Any, **kwargs: Any) -> None:
+            if self._begun and self.run.ranks.rank == 0 and self.in_step(trainer):
+                with suppress(UnlearningError):  # such a checkpoint stays unknown, and so is never certified
+                    self.record(snapshot=False)
+            save(*args, **kwargs)
+
+        self._stack.enter_context(shadowed(trainer, save_checkpoint=save_checkpoint))
+        trainer.callbacks = [self, *trainer.callbacks]  # type: ignore[attr-defined]
+
+    def close(self, trainer: Trainer) -> None:
+        self._stack.close()
+        super().close(trainer)
 
     def before_steps(self) -> None:
         chain, digests = self.chain, Digests.of(self.run.model)
@@ -75,7 +93,8 @@ class Walk(PrivateSteps):
         try:
             digests = Digests.of(run.model)
             check_untouched(self._untrained, digests)
-            chain.known[digests.weights] = chain.steps
+            if chain.known.get(digests.weights) != 0:  # a warm-up's first step may leave the weights untrained
+                chain.known[digests.weights] = chain.steps
             if snapshot:
                 chain.keep(run.lineage.state, run.model, digests, write=run.ranks.rank == 0)
         finally:
@@ -90,11 +109,6 @@ class Walk(PrivateSteps):
             self.run.lineage.ledger.update(state=state)
             for path in self.chain.unnamed(self.run.lineage.state):
                 path.unlink()
-
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._durable and self._begun and self.run.ranks.rank == 0 and self.in_step(trainer):
-            with suppress(UnlearningError):  # such a checkpoint stays unknown, and so is never certified
-                self.record(snapshot=False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """An interrupted fit is accounted as it ran, and the model in hand can go on from there."""

@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from lightning_unlearn.data.rows import Rows, why_opaque
 from lightning_unlearn.engine.run import Run
+from lightning_unlearn.engine.training_data import fingerprint
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.mechanisms.row_checks import check_layers
 from lightning_unlearn.records.idsets import contains, name_some, tally
@@ -43,6 +44,11 @@ def check_rows(run: Run) -> Rows:
         raise UnlearningError("Poisson batches need a data set of single rows. Give the DataLoader a `batch_size`.")
     if not len(rows):
         raise UnlearningError("No row is left to train on.")
+    run.ranks.agree(  # they share out the places in one draw
+        fingerprint(rows.ids) if run.ranks.size > 1 else None,
+        "The ranks hold their rows in different orders, so one row could enter a step twice. Seed the shuffle of the "
+        "data set, or sort it.",
+    )
     ids, counts = tally(rows.ids)
     old = contains(history.trained, ids)
     if len(grown := ids[old][counts[old] > history.counts[np.searchsorted(history.trained, ids[old])]]):

@@ -114,6 +114,14 @@ class PrivateMethod(UnlearningCallback):
         if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers):
             raise UnlearningError("LBFGS reads the loss without noise, many times a step. Use SGD or Adam.")
         chain = walk.chain
+        if trainer.ckpt_path and trainer.global_step and not chain.steps:
+            raise UnlearningError(
+                f"This checkpoint has had {trainer.global_step:,} steps that {self.name} has no record of, so no bound "
+                "covers them. Train fresh weights. If it never saw these rows, load its weights before `fit` and "
+                "leave out `ckpt_path`."
+            )
+        if chain.steps and not chain.finished and not trainer.global_step:  # unlike a resumed fit, this adds to a stop
+            chain.assume(_STOPPED)
         stop = trainer_steps(trainer, chain.epoch_steps, trainer.accumulate_grad_batches)
         self._end = chain.steps + max(stop - trainer.global_step, 0)
         self.foresee(chain, self._end)
@@ -124,7 +132,7 @@ class PrivateMethod(UnlearningCallback):
         chain.finished = False
         run.ranks.broadcast_(named_tensors(run.model).values())
         run.ranks.together(walk.save)
-        trainer.callbacks = [walk, *trainer.callbacks]  # type: ignore[attr-defined]
+        walk.join(trainer)
 
     def end_fit(self, run: Run) -> None:
         trainer, walk = run.trainer, self._current

@@ -2,7 +2,8 @@
 
 import inspect
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,10 @@ from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.engine.scrub import scrub_model
 from lightning_unlearn.engine.snapshot import Attributes
-from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.mechanisms.row_checks import check_layers, check_rows_apart
 from lightning_unlearn.mechanisms.row_gradients import RowGradients
+from lightning_unlearn.store.tensors import digest_each
 
 _SAMPLE = 8
 
@@ -49,20 +51,42 @@ def probe_training_step(trainer: Trainer, model: LightningModule, rows: Rows, gr
             raise UnlearningError(f"`training_step` must return the mean loss of its batch, but gave {value!r:.80}.")
         return value
 
-    attributes = Attributes(model)
-    try:
-        with isolate_rng(), shadowed(model, log=lambda name, *_, **__: logged.add(name)):
-            collate = _collator(rows, places)
-            check_rows_apart(model, gradients, loss, len(places), _tolerance(trainer))
-    finally:
-        attributes.restore()
-        scrub_model(model)
+    def weights_after(picked: Sequence[int]) -> dict[str, str]:
+        with _rehearsal(model, logged):
+            loss(picked, 0)
+            return digest_each({name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad})
+
+    with isolate_rng():
+        collate = _collator(rows, places)
+    one, other = (weights_after([row % len(places) for row in pair]) for pair in ((0, 1), (-2, -1)))
+    if written := [name for name, text in one.items() if other.get(name) != text]:
+        raise UnlearningError(
+            f"`training_step` writes to {first_few(written)} from its batch, as a data-dependent initialisation or a "
+            "moving codebook does. That has no clip and no noise. Let only the optimizer learn from the rows."
+        )
+    with _rehearsal(model, logged):
+        check_rows_apart(model, gradients, loss, len(places), _tolerance(trainer))
     for name in monitored(trainer):
         if {name, name.removesuffix("_epoch"), name.removesuffix("_step")} & logged:
             raise UnlearningError(
                 f"Early stopping or a scheduler watches {name!r}, which `training_step` computes from the rows without "
                 "noise, so they would steer training outside the bound. Watch a metric of held-out data."
             )
+
+
+@contextmanager
+def _rehearsal(model: LightningModule, logged: set[str]) -> Iterator[None]:
+    """Undo what `training_step` does to the attributes and the trainable weights, and note what it would log."""
+    attributes = Attributes(model)
+    weights = {tensor: tensor.detach().clone() for tensor in model.parameters() if tensor.requires_grad}
+    try:
+        with isolate_rng(), shadowed(model, log=lambda name, *_, **__: logged.add(name)):
+            yield
+    finally:
+        attributes.restore()
+        for tensor, values in weights.items():
+            tensor.detach().copy_(values)
+        scrub_model(model)
 
 
 def _collator(rows: Rows, places: list[int]) -> Callable[[Sequence[int]], Any]:

@@ -85,7 +85,8 @@ class RowGradients:
             return output
         if output._base is not None:  # changing a view in place would drop its hook
             output = output.clone()
-        output.register_hook(partial(self._collect, layer, [value.detach() for value in inputs]))
+        tensors = [value.detach() for value in inputs if isinstance(value, Tensor)]
+        output.register_hook(partial(self._collect, layer, tensors))
         return output
 
     @torch.no_grad()
@@ -96,7 +97,17 @@ class RowGradients:
                 f"{self._rows} rows, so its gradient cannot be clipped row by row. Keep the batch as the first "
                 "dimension of every trainable layer's input, and expand shared inputs, such as positions, to it."
             )
-        for parameter, rows in _by_row(layer, inputs, backprops).items():
+        try:
+            by_row = _by_row(layer, inputs, backprops)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, AttributeError, IndexError) as error:
+            raise UnlearningError(
+                f"Opacus failed on the per-row gradient of {self._layers[layer]!r} ({type(layer).__name__}). Replace "
+                "or freeze it, or move its own parameters into a small layer that takes one positional tensor and has "
+                f"no dropout. The error was: {error}"
+            ) from error
+        for parameter, rows in by_row.items():
             self._found[parameter] = dense(self._found[parameter]) + dense(rows) if parameter in self._found else rows
 
 
@@ -108,7 +119,11 @@ def _by_row(layer: nn.Module, inputs: list[Tensor], backprops: Tensor) -> dict[T
     # Autocast may have run the layer in another type than that of its inputs.
     inputs = [value.to(backprops.dtype) if value.is_floating_point() else value for value in inputs]
     inputs = [value.contiguous() for value in inputs]  # Opacus's convolutions misread `channels_last`
-    return {parameter: rows.to(parameter.dtype) for parameter, rows in rule(layer, inputs, backprops).items()}
+    found = {parameter: rows.to(parameter.dtype) for parameter, rows in rule(layer, inputs, backprops).items()}
+    if type(layer) is nn.Embedding and layer.padding_idx is not None:  # Opacus's rule would train the padding
+        for rows in found.values():
+            rows[:, layer.padding_idx] = 0
+    return found
 
 
 def row_norms(gradients: Sequence[ByRow]) -> Tensor:

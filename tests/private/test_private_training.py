@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Subset, WeightedRandomSampler
 
 from lightning_unlearn import PrivateTraining, Retrain, UnlearningError
+from lightning_unlearn.engine.positions import SAME_ORDER
 from tests.private.problems import BUDGET, ROWS, At, Classifier, Quadratic, crash, flat, loader, stop
 from tests.support import trainer_for
 
@@ -144,7 +145,8 @@ def test_a_resumed_run_keeps_its_noise_and_its_count(every):
     trainer.fit(model, loader(6), ckpt_path=saver.best_model_path)  # the batch size no longer counts
     whole = fitted()[1].unlearn([0])
     certificate = trainer.unlearn([0])
-    assert (certificate.parameters, certificate.assumptions) == (whole.parameters, whole.assumptions)
+    assert certificate.parameters == whole.parameters
+    assert set(certificate.assumptions) == {*whole.assumptions, SAME_ORDER}  # a new Trainer got a new data set
 
 
 def test_an_interrupted_model_goes_on_with_its_steps_counted():
