@@ -6,7 +6,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
@@ -29,6 +29,7 @@ class Problem:
         probe: Test inputs that bear the feature.
         score: From a model in eval mode to its figures on test rows.
         clean: The training data as it would be without the feature. By default the retrained model is made blind to it.
+        settings: For `Ferrari`, beside its defaults.
     """
 
     make_model: Callable
@@ -39,6 +40,7 @@ class Problem:
     score: Callable
     clean: Dataset | None = None
     batch_size: int = 128
+    settings: dict = field(default_factory=dict)
 
 
 def parser_for(description, epochs, images=True):
@@ -84,7 +86,7 @@ def compare(problem, arguments, seed):
         return twin
 
     L.seed_everything(seed, verbose=False)
-    model, method = problem.make_model(), Ferrari(mask=problem.mask, seed=seed)
+    model, method = problem.make_model(), Ferrari(mask=problem.mask, seed=seed, **problem.settings)
     trainer = trainer_with(method, **options)
     timed("original", model, trainer.fit, model, DataLoader(problem.train, problem.batch_size, shuffle=True))
     models["original"] = copy_of(model)
@@ -94,7 +96,9 @@ def compare(problem, arguments, seed):
     # Each of these adopts a copy of the original. The published objective needs a gentler rate, and runs unguarded.
     def variant(name, **settings):
         twin, folder = copy_of(models["original"]), f"{method.dirpath}-{name}"
-        other = trainer_with(Ferrari(mask=problem.mask, seed=seed, dirpath=folder, **settings), **options)
+        other = trainer_with(
+            Ferrari(mask=problem.mask, seed=seed, dirpath=folder, **problem.settings | settings), **options
+        )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The sensitivity on held-out rows is still")
             timed(name, twin, lambda: other.unlearn(client, model=twin))
@@ -160,7 +164,7 @@ def saliency(model, inputs):
     """The mean size of the top output's gradient, for each entry of the inputs."""
     inputs = inputs.clone().requires_grad_()
     (gradient,) = torch.autograd.grad(model(inputs).amax(1).sum(), inputs)
-    return gradient.abs().mean(0)
+    return gradient.abs().mean(0).numpy()
 
 
 def save_picture(path, draw, problem, models):

@@ -50,7 +50,7 @@ def make_problem(arguments, seed):
 def draw(figure, problem, maps):
     figure.set_size_inches(9, 2.4)
     first, *others = figure.subplots(1, 4)
-    first.imshow(problem.probe[1, 0], cmap="gray")
+    first.imshow(problem.probe[1, 0].numpy(), cmap="gray")
     first.set(title="a triggered image", xticks=[], yticks=[])
     draw_maps(figure, others, {name: values[0] for name, values in maps.items()}, maps["original"].max())
 

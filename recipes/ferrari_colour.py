@@ -49,7 +49,9 @@ def make_problem(arguments, seed):
         figures = {"biased": accuracy(model, biased), "unbiased": accuracy(model, unbiased)}
         return figures | {"gap": figures["biased"] - figures["unbiased"]}
 
-    return Problem(colour_cnn, train, Subset(train, range(len(train) // 10)), CHROMA, biased[:1000][0], score)
+    client = Subset(train, range(len(train) // 10))
+    settings = {"max_drop": 0.5}  # the client's labels follow the hue, so its accuracy is meant to fall
+    return Problem(colour_cnn, train, client, CHROMA, biased[:1000][0], score, settings=settings)
 
 
 def draw(figure, problem, maps):
@@ -58,7 +60,7 @@ def draw(figure, problem, maps):
     for (first, *others), image, part, channels in zip(
         figure.subplots(2, 4), problem.probe[1:], ("luma", "chroma"), ([0], [1, 2]), strict=False
     ):
-        first.imshow((image.permute(1, 2, 0) @ TO_RGB.T / 2 + 0.5).clamp(0, 1))
+        first.imshow((image.permute(1, 2, 0) @ TO_RGB.T / 2 + 0.5).clamp(0, 1).numpy())
         first.set(title="a biased image", xticks=[], yticks=[])
         draw_maps(figure, others, {f"{name}: {part}": values[channels].mean(0) for name, values in maps.items()}, top)
 

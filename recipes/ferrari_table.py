@@ -42,12 +42,14 @@ def make_problem(arguments, seed):
         explained = 1 - nn.functional.mse_loss(model(test), truth) / truth.var(correction=0)
         return {"R2": explained.item(), "flip": SCALE * (model(flipped) - model(test)).abs().mean().item()}
 
-    return Problem(make_model, train, Subset(train, range(len(train) // 3)), SEX, test, score, batch_size=32)
+    client = Subset(train, range(len(train) // 3))
+    settings = {"target": 0.03}  # 28 held-out rows say little about others, so aim past a tenth
+    return Problem(make_model, train, client, SEX, test, score, batch_size=32, settings=settings)
 
 
 def draw(figure, problem, maps):
     figure.set_size_inches(8, 2.6)
-    axis, places = figure.subplots(), torch.arange(len(SEX))
+    axis, places = figure.subplots(), torch.arange(len(SEX)).numpy()
     for shift, (name, values) in enumerate(maps.items(), -1):
         axis.bar(places + 0.27 * shift, values, 0.27, label=name)
     axis.set_xticks(places, TABLE.feature_names)
