@@ -2,7 +2,7 @@
 
 python -m benchmarks.headline --data FOLDER [--methods Ridge SISA] [--seeds 0 1 2]
 
-Each run is added to --results and is not repeated, so an interrupted benchmark goes on. Delete that file to start again.
+Each run is added to --results and is not repeated, so an interrupted benchmark goes on. Delete the file to start over.
 """
 
 import json
@@ -67,7 +67,7 @@ def measure(name, seed, train, test):
 
 
 def summarise(results, backbone_seconds):
-    """One row for each method. A network's baseline is Retrain, and a probe's is the backbone's pass and its own fit."""
+    """A row for each method. A network's baseline is Retrain, and a probe's is the backbone's pass and its own fit."""
     rows = []
     for name in (name for name in CASES if name in results):
         runs, model = list(results[name].values()), CASES[name][2]

@@ -118,7 +118,7 @@ class Roots:
             if _is_folder(root)
             for name, label in root.class_to_idx.items()
         }
-        return Scheme(positions, len(self), classes)
+        return Scheme(positions, len(self), classes, paths=source is None and not positions)
 
     def ids(self, positions: Indices, source: IdSource) -> Ids:
         """The ids of the rows at these positions."""
@@ -140,6 +140,11 @@ def check_scheme(given: Scheme, trained: Scheme | None, what: str) -> None:
         raise UnlearningError(
             f"This model's rows are known by their {then}, but those of {what} by their {now}. Give the callback the "
             "same `ids=` as during `fit`, and the same kind of data set."
+        )
+    if given.paths and not trained.paths:
+        raise UnlearningError(
+            f"This model's rows got their names from `ids=`, but those of {what} are known by their paths. Give the "
+            "callback the same `ids=` as during `fit`."
         )
     if given.positions and given.length != trained.length:
         raise UnlearningError(

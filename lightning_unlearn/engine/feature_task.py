@@ -110,6 +110,12 @@ class TaskReader:
                 classifies = scores.labels_of(scored.targets, outputs) is not None
             if self.baseline is None:
                 feature = with_baseline(function, train.inputs, feature, size, classifies)
+                blind = classifies and scores.accuracy(outputs, scored.targets) is None
+                if blind and scores.one_class(outputs_of(function, feature.blanked(train.inputs), size)):
+                    raise UnlearningError(
+                        "Without the feature, the model gives all these rows one class, and their labels cannot show a "
+                        "collapse either. Pass `val_dataloaders` with several classes, or set `baseline`."
+                    )
         return Task(feature, train, held_out, scored, name, classifies, size, seed, self.output)
 
     def _feature(self, rows: Sample) -> Feature:

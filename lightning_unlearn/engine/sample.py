@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Generator, Tensor
@@ -40,9 +41,9 @@ class Sample:
 def read_sample(run: Run, data: Rows | Iterable[Any], unpack: Unpack | None, most: int, generator: Generator) -> Sample:
     """At most `most` rows: a random choice of `Rows`, or the first of any other batches."""
     if isinstance(data, Rows):
-        _, distinct = torch.from_numpy(data.indices).unique(return_inverse=True)  # a repeat would not be held out
-        places = torch.empty(len(distinct.unique()), dtype=torch.long).scatter_(0, distinct, torch.arange(len(data)))
-        chosen = data.select(places[torch.randperm(len(places), generator=generator)[:most]].numpy())
+        positions = data.roots.positions(data.source.dataset)[data.indices]
+        places = np.sort(np.unique(positions, return_index=True)[1])  # a repeat would not be held out
+        chosen = data.select(places[torch.randperm(len(places), generator=generator)[:most].numpy()])
         data = chosen.loader(shuffle=False, drop_last=False, in_order=True, persistent_workers=False)
     unpack = unpack or getattr(run.model, "unpack", unpack_pair)
     parts, size = [], 0

@@ -91,7 +91,7 @@ def identified(loader: Any, run: Run, ids: IdSource, known: Roots | None) -> Row
         with suppress(UnlearningError):  # another data set, for which `ids` gives nothing
             rows, scheme = Rows.of(loader, ids, known), run.history.facts.scheme
             if not rows.scheme.positions and not (scheme and scheme.positions):
-                return rows
+                return None if scheme and rows.scheme.paths and not scheme.paths else rows
             if scheme and scheme.positions and rows.scheme.positions and rows.scheme.length == scheme.length:
                 return rows
     return None

@@ -46,12 +46,20 @@ def information(logits: Tensor) -> float:
     return float(torch.special.entr(chances.mean(0)).sum() - torch.special.entr(chances).sum(1).mean())
 
 
+def one_class(outputs: Tensor) -> bool:
+    """Whether all rows get the same class."""
+    return len(_classes(outputs).unique()) == 1
+
+
 def _is_binary(targets: Tensor) -> bool:
     return bool(((targets == 0) | (targets == 1)).all())
 
 
 def _classes(outputs: Tensor) -> Tensor:
-    return outputs.argmax(1) if outputs.shape[1] > 1 else (outputs[:, 0] > 0).long()
+    if outputs.shape[1] > 1:
+        return outputs.argmax(1)
+    probabilities = bool(((outputs >= 0) & (outputs <= 1)).all())  # from a final sigmoid
+    return (outputs[:, 0] > (0.5 if probabilities else 0)).long()
 
 
 def _explained(outputs: Tensor, wanted: Tensor) -> float:

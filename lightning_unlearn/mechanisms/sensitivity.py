@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Generator, Tensor
 
-from lightning_unlearn.mechanisms.scores import information
+from lightning_unlearn.mechanisms.scores import information, one_class
 
 Inputs = Mapping[str, Tensor]  # each entry has one row for each row of data
 Function = Callable[[Inputs], Tensor]  # to a matrix, with one row of outputs for each
@@ -91,15 +91,16 @@ def with_baseline(function: Function, inputs: Inputs, feature: Feature, size: in
     """The feature with a baseline: its own mean, or for a region, a level under which rows are better told apart.
 
     Where a region bears a trigger, its mean is the trigger, and even 0 may set it off: the function then gives one
-    class whatever the rest of the row holds. Columns and channels have units of their own, so no other level is tried.
+    class whatever the rest of the row holds. Columns and channels have units of their own, so other levels are tried
+    only if that happens.
     """
     values = inputs[feature.key]
     mean = replace(feature, baseline=values.mean(0))
-    if not classifies or not _is_region(feature.mask):
+    some = take(inputs, slice(128))
+    if not classifies or not (_is_region(feature.mask) or one_class(outputs_of(function, mean.blanked(some), size))):
         return mean
     levels = torch.stack([values.new_zeros(()), values.min(), values.max()]).unique()
     candidates = [mean, *(replace(feature, baseline=level) for level in levels)]
-    some = take(inputs, slice(128))
     scores = [information(outputs_of(function, candidate.blanked(some), size)) for candidate in candidates]
     return candidates[scores.index(max(scores))] if max(scores) > 1.02 * scores[0] else mean
 

@@ -149,17 +149,20 @@ class Ferrari(UnlearningCallback):
     def _refuse_collapse(self, task: Task, before: Reading, after: Reading, agreement: float) -> None:
         """The engine restores the model after any error."""
         remedy = "Lower `lr`, or raise `preserve` or `target`"
+        drop = (before.accuracy or 0) - (after.accuracy or 0)
+        margin = (before.accuracy or 0) - 1 / max(before.blanked.shape[1], 2)
+        to_chance = task.classifies and margin > 0.2 and drop > 0.85 * margin  # two classes have little room to fall
         if not all(map(math.isfinite, (after.sensitivity, agreement, after.accuracy or 0))):
             problem = "its outputs were no longer finite"
         elif self.min_agreement is not None and agreement < self.min_agreement:
             problem = f"on rows without the feature, its agreement with the old model was {agreement:.2f}"
             remedy += f"; or accept less than `min_agreement={self.min_agreement}`"
-        elif self.max_drop is not None and (before.accuracy or 0) - (after.accuracy or 0) > self.max_drop:
+        elif self.max_drop is not None and (drop > self.max_drop or to_chance):
             rows = task.scored_name
             problem = f"its accuracy on the {rows} rows fell from {before.accuracy:.2f} to {after.accuracy:.2f}"
             remedy = (
                 "Narrow `mask`, or set `baseline`. If these labels follow the feature, pass `val_dataloaders` whose "
-                f"labels do not; or accept more than `max_drop={self.max_drop}`"
+                f"labels do not; or accept more than `max_drop={self.max_drop}`, or any fall with `None`"
             )
         else:
             return

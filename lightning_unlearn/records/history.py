@@ -2,7 +2,7 @@
 
 import hmac
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,11 @@ class Scheme:
     positions: bool
     length: int  # of the root data set
     classes: dict[str, int]  # an ImageFolder's labels
+    paths: bool = False  # the ids are an ImageFolder's own, and not from `ids=`
 
     def after(self, earlier: "Scheme | None") -> "Scheme":
         """This scheme, with the classes that only an earlier fit had."""
-        return Scheme(self.positions, self.length, (earlier.classes if earlier else {}) | self.classes)
+        return replace(self, classes=(earlier.classes if earlier else {}) | self.classes)
 
 
 @dataclass
