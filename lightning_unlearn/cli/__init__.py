@@ -12,6 +12,7 @@ COMMANDS = {
     "plan": "work out the noise, the steps and the cost before any training",
     "verify": "check a certificate, and that a checkpoint is the model it is about",
     "history": "list a lineage's requests, check its certificates, or print a receipt for one id",
+    "audit": "attack a method, and set a lower bound on its epsilon beside the certified one",
 }
 
 

@@ -24,6 +24,7 @@ class Method(Callback, ABC):
         reads_retained: A request needs the retained rows.
         reads_weights: A request starts from the weights in hand, so the ledger must know them. Never with `own_loop`.
         accepts_new_rows: A later `fit` may bring rows that no earlier one saw.
+        forgets_rows: If not, `forget` is data to work on, which it finds as `run.given`. No id is recorded.
         checkpoint_path: The latest clean checkpoint, once `unlearn` has returned.
         cost: What the latest request cost, beside `training_seconds`.
     """
@@ -35,6 +36,7 @@ class Method(Callback, ABC):
     reads_retained = True
     reads_weights = True
     accepts_new_rows = True
+    forgets_rows = True
 
     def __init__(self, dirpath: str | os.PathLike[str] | None, ids: IdSource, purge_checkpoints: bool) -> None:
         if not (dirpath is None or isinstance(dirpath, str | os.PathLike)) or "://" in str(dirpath):

@@ -1,0 +1,91 @@
+"""What an audit measured, as plain values."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from sklearn.metrics import roc_auc_score, roc_curve
+
+from lightning_unlearn.audit.attacks import Floats
+
+
+@dataclass(frozen=True)
+class Attack:
+    """An estimate of how well scores tell the forgotten rows from unseen ones. An `auc` of 0.5 is guessing."""
+
+    auc: float
+    forgotten: list[float] = field(repr=False)
+    unseen: list[float] = field(repr=False)
+
+    @classmethod
+    def of(cls, scores: Floats) -> "Attack":
+        """From the scores of the forgotten rows, followed by those of as many unseen ones."""
+        half = len(scores) // 2
+        auc = float(roc_auc_score(np.arange(len(scores)) < half, scores))
+        return cls(auc, scores[:half].tolist(), scores[half:].tolist())
+
+    def roc(self) -> tuple[Floats, Floats]:
+        """The false and true positive rates at every threshold."""
+        alarms, hits, _ = roc_curve([1] * len(self.forgotten) + [0] * len(self.unseen), self.forgotten + self.unseen)
+        return alarms, hits
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One model. `seconds` is its fit's, or its request's. `attacks` has `loss` and, with shadows, `likelihood_ratio`."""
+
+    retained_accuracy: float
+    forgotten_accuracy: float
+    test_accuracy: float
+    seconds: float
+    attacks: dict[str, Attack]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The `original`, `unlearned` and `retrained` models, and the attack that holds the first two together."""
+
+    models: dict[str, Measured]
+    differencing: Attack
+
+
+@dataclass(frozen=True)
+class Score:
+    """How one attack did in a game, and the lower bound on ε that follows."""
+
+    guesses: int
+    correct: int
+    bound: float
+    false_positives: int | None = None
+    false_negatives: int | None = None
+
+
+@dataclass(frozen=True)
+class Game:
+    """One test of a claim.
+
+    Attributes:
+        epsilon: With `delta`, what was claimed for the game's own requests. `None` if nothing was.
+        alpha: The most often that this game refutes a true claim.
+        attack: Against the released model.
+        control: Against a model that forgot nothing.
+        plain_control: The control was trained without the method, whose own training hid the canaries.
+        together: Against the models from before and after. No certificate covers that.
+    """
+
+    epsilon: float | None
+    delta: float
+    alpha: float
+    attack: Score
+    control: Score
+    plain_control: bool = False
+    together: Score | None = None
+
+    @property
+    def refutes(self) -> bool:
+        """Whether the bound is above the claim."""
+        return self.epsilon is not None and self.attack.bound > self.epsilon
+
+    @property
+    def has_power(self) -> bool:
+        """Whether the same claim would have been refuted for the control."""
+        return self.control.bound > (self.epsilon or 0)

@@ -1,0 +1,100 @@
+"""The two games that give lower bounds on ε. Each is played against a control with no unlearning as well."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+from lightning.pytorch import LightningModule
+from torch.utils.data import DataLoader
+
+from lightning_unlearn.audit.attacks import Flags, Floats, choose_threshold, guess_coins
+from lightning_unlearn.audit.bounds import many_run_bound, one_run_bound
+from lightning_unlearn.audit.findings import Game, Score
+from lightning_unlearn.audit.subject import Subject, Trial
+from lightning_unlearn.engine.method import Method
+
+Reference = Literal["decoy", "fit"] | Callable[[LightningModule, DataLoader[Any]], object]
+
+
+def score_coins(scores: Floats, baseline: Floats, coins: Flags, alpha: float, delta: float) -> Score:
+    """Guess the clearer half of the coins, or up to 20 where there are few.
+
+    A method that pushes forgotten rows away gives them away too, by making the guesses wrong. So the rule and its
+    opposite each get half of α.
+    """
+    guesses = max(len(coins) // 2, min(len(coins), 20))
+    pairs, seconds = guess_coins(scores, baseline, guesses)
+    correct = int(np.sum(seconds == coins[pairs]))
+    bound = one_run_bound(guesses, max(correct, guesses - correct), alpha=alpha / 2, delta=delta)
+    return Score(guesses, correct, bound)
+
+
+def one_run(subject: Subject, baseline: Floats, alpha: float, random: np.random.Generator) -> Game:
+    """A coin picks one canary of each pair. Train, forget those, and guess the coins from the released model."""
+    pairs = subject.split.pairs
+    coins = random.random(len(pairs)) < 0.5
+    included = np.where(coins, pairs[:, 1], pairs[:, 0])
+    with subject.trial(included) as trial:
+        trial.fit()
+        before = trial.margins(pairs)
+        epsilon, delta = trial.unlearn()
+        after = trial.margins(pairs)
+
+    def score(margins: Floats) -> Score:
+        return score_coins(margins, baseline, coins, alpha, delta)
+
+    control, plain = score(before), False
+    if control.bound <= (epsilon or 0) and isinstance(subject.method, Method) and subject.method.prepared:
+        # Training that is private by itself leaves nothing to catch, so the attack must prove itself without it.
+        with subject.trial(included, plain=True) as trial:
+            trial.fit()
+            control, plain = score(trial.margins(pairs)), True
+    return Game(epsilon, delta, alpha, score(after), control, plain, together=score(before - after))
+
+
+def tuning_runs(runs: int) -> int:
+    """How many more runs of each side choose the threshold."""
+    return max(3, runs // 4) if runs else 0
+
+
+def score_runs(positives: Floats, negatives: Floats, runs: int, alpha: float, delta: float, decoy: bool) -> Score:
+    """Tell the last `runs` of each side apart, by a threshold from the runs before them."""
+    sign, threshold = choose_threshold(positives[:-runs], negatives[:-runs])
+    alarms = int(np.sum(sign * negatives[-runs:] > threshold))
+    misses = int(np.sum(sign * positives[-runs:] <= threshold))
+    bound = many_run_bound(runs, alarms, misses, alpha=alpha, delta=delta, decoy=decoy)
+    return Score(2 * runs, 2 * runs - alarms - misses, bound, alarms, misses)
+
+
+def many_runs(subject: Subject, runs: int, reference: Reference, alpha: float) -> Game:
+    """Runs that forget the first canary of every pair, against runs that never saw those."""
+    split = subject.split
+    claims = []
+
+    def lead(trial: Trial) -> float:
+        return -float(np.diff(trial.margins(split.pairs)).mean())
+
+    def forgetting(side: int) -> tuple[float, float]:
+        with subject.trial(split.pairs[:, side]) as trial:
+            trial.fit()
+            before = lead(trial)
+            claims.append(trial.unlearn())
+            return before, lead(trial)
+
+    def other() -> tuple[float, float]:
+        if reference == "decoy":
+            return forgetting(1)
+        with subject.trial(split.pairs[:0, 0]) as trial:
+            if callable(reference):
+                reference(trial.model, split.loader(split.retained, training=True))
+            else:
+                trial.fit()
+            return (lead(trial),) * 2
+
+    results = np.array([(forgetting(0), other()) for _ in range(tuning_runs(runs) + runs)])  # by run, side and time
+    epsilons, deltas = zip(*claims, strict=True)
+    epsilon, delta = None if None in epsilons else max(epsilons), max(deltas)
+    control, attack = (
+        score_runs(results[:, 0, time], results[:, 1, time], runs, alpha, delta, reference == "decoy") for time in (0, 1)
+    )
+    return Game(epsilon, delta, alpha, attack, control)

@@ -1,0 +1,169 @@
+"""What is audited, and one run of it: a new model, a `fit`, and a request, in a folder that is thrown away."""
+
+import copy
+import random
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lightning_unlearn.audit.attacks import Floats, as_logits, margins
+from lightning_unlearn.audit.rows import Places, Split
+from lightning_unlearn.engine.method import Method
+from lightning_unlearn.engine.trainer import Trainer
+from lightning_unlearn.errors import UnlearningError, check_number
+from lightning_unlearn.modules.batches import inputs_of, unpack_pair
+from lightning_unlearn.records.certificate import Certificate
+
+Predict = Callable[[LightningModule, Any], Tensor]
+_QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+
+
+@dataclass(frozen=True)
+class Claimed:
+    """An unlearning procedure that is no callback, with the guarantee to hold it to. No certificate is issued.
+
+    Args:
+        unlearn: Called as `unlearn(model, retain_loader, forget_loader)`. It changes the model or returns a new one.
+        epsilon: With `delta`, the claim. 0 says that it is exact, and `None` claims nothing.
+        name: For the report. By default the function's.
+    """
+
+    unlearn: Callable[[LightningModule, DataLoader[Any], DataLoader[Any]], LightningModule | None]
+    epsilon: float | None = 0.0
+    delta: float = 0.0
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        if not callable(self.unlearn):
+            raise ValueError(f"`unlearn` must be a function of the model and two loaders, but got {self.unlearn!r}.")
+        if self.epsilon is not None:
+            check_number("epsilon", self.epsilon, allow_zero=True)
+        check_number("delta", self.delta, allow_zero=True, below=1)
+        object.__setattr__(self, "name", self.name or getattr(self.unlearn, "__name__", "A procedure"))
+
+
+@dataclass(frozen=True)
+class Subject:
+    """All that a run is made from. `done` is told of each finished run."""
+
+    method: Method | Claimed
+    factory: Callable[[], LightningModule]
+    flags: Mapping[str, Any]
+    val: Any
+    predict: Predict | None
+    split: Split
+    seeds: np.random.Generator
+    done: Callable[[], object]
+
+    @contextmanager
+    def trial(self, extra: Places, *, plain: bool = False) -> Iterator["Trial"]:
+        """A new model for the retained rows and the `extra` ones. A `plain` one trains without the method."""
+        seed = int(self.seeds.integers(2**32))
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+        with tempfile.TemporaryDirectory(prefix="audit-") as folder:
+            yield Trial(self, extra, Path(folder), plain)
+        self.done()
+
+
+class Trial:
+    """One model, from its construction to its request."""
+
+    def __init__(self, subject: Subject, extra: Places, folder: Path, plain: bool) -> None:
+        self.subject, self.split, self.extra = subject, subject.split, extra
+        self.model = subject.factory()
+        self.certificate: Certificate | None = None
+        self.seconds: list[float] = []  # of the fit, and of the request
+        flags = {"devices": 1, **_QUIET, **copy.deepcopy(dict(subject.flags)), "default_root_dir": folder}
+        callbacks = flags.pop("callbacks", None) or []
+        callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
+        if isinstance(subject.method, Method) and not plain:
+            method = copy.deepcopy(subject.method)  # the user's own folder and ids belong to the real model
+            method.given_dirpath = method.dirpath = folder / "lineage"
+            method.ids = None
+            callbacks.append(method)
+        self.trainer = Trainer(callbacks=callbacks, **flags)
+        if self.trainer.world_size > 1:
+            raise UnlearningError("An audit runs in one process. Leave `devices` and `num_nodes` out of `trainer`.")
+
+    def fit(self) -> None:
+        """Train as the user would."""
+        loader = self.split.loader(np.union1d(self.split.retained, self.extra), training=True)
+        started = time.perf_counter()
+        self.trainer.fit(self.model, loader, self.subject.val)
+        self.seconds.append(time.perf_counter() - started)
+
+    def unlearn(self) -> tuple[float | None, float]:
+        """Forget the extra rows, and return the ε and δ that are claimed for that."""
+        method, split, started = self.subject.method, self.split, time.perf_counter()
+        if isinstance(method, Claimed):
+            loaders = (split.loader(places, training=True) for places in (split.retained, self.extra))
+            result = method.unlearn(self.model, *loaders)
+            self.model = result if isinstance(result, torch.nn.Module) else self.model
+            claim = method.epsilon, method.delta
+        else:
+            try:
+                self.certificate = self.trainer.unlearn(self.extra.tolist())
+            except UnlearningError as error:
+                raise UnlearningError(
+                    f"{method.name} did not forget the audit's {len(self.extra):,} rows, a number that `forget` and "
+                    f"`canaries` set. {error}"
+                ) from error
+            claim = self.certificate.epsilon, self.certificate.delta or 0.0
+        self.seconds.append(time.perf_counter() - started)
+        return claim
+
+    def margins(self, places: Places) -> Floats:
+        """How sure the model is of each row's label, in the shape of `places`. Above 0, it holds it likelier than not."""
+        return margins(*self._outputs(places.ravel())).reshape(places.shape)
+
+    def accuracy(self, places: Places) -> float:
+        """The share of these rows that the model gets right."""
+        logits, labels = self._outputs(places)
+        return float(np.mean(logits.argmax(1) == labels))
+
+    def _outputs(self, places: Places) -> tuple[Floats, Places]:
+        model, trainer, pool = self.model, self.trainer, self.split.pool
+        predict, device, home = self.subject.predict or _predict, trainer.strategy.root_device, model.device
+        modes = [(module, module.training) for module in model.modules()]
+        model.to(device).eval()
+        outputs, labels = [], []
+        with torch.no_grad(), trainer.precision_plugin.forward_context():
+            for batch in self.split.loader(places, training=False):
+                labels.append(torch.as_tensor(batch[pool.label]).flatten().long())
+                batch = model.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
+                batch = model.on_after_batch_transfer(model.transfer_batch_to_device(batch, device, 0), 0)
+                result = predict(model, batch)
+                if not isinstance(result, Tensor) or result.ndim not in (1, 2) or len(result) != len(labels[-1]):
+                    raise UnlearningError(_NO_LOGITS)
+                outputs.append(result.cpu().double())
+        model.to(home)
+        for module, mode in modes:
+            module.training = mode
+        logits, classes = as_logits(torch.cat(outputs).numpy()), torch.cat(labels).numpy()
+        if classes.max() >= logits.shape[1]:
+            raise UnlearningError(f"A row has the label {classes.max()}, but the model has {logits.shape[1]} classes.")
+        return logits, classes
+
+
+_NO_LOGITS = (
+    "The audit needs a tensor with one line of logits for each row, which the model's `forward` does not give. Pass "
+    "`predict=`, a function from the model and a batch to that tensor."
+)
+
+
+def _predict(model: LightningModule, batch: Any) -> Any:
+    if type(model).forward is LightningModule.forward:
+        raise UnlearningError(_NO_LOGITS)
+    return model(inputs_of(batch, getattr(model, "unpack", unpack_pair)))

@@ -1,0 +1,94 @@
+"""A report's findings in plain words and tables, for the terminal and the page alike."""
+
+import math
+from typing import TYPE_CHECKING
+
+from lightning_unlearn.audit.findings import Game, Score
+
+if TYPE_CHECKING:
+    from lightning_unlearn.audit.report import Report
+
+GAMES = {"one_run": "One run", "many_runs": "Many runs"}
+ATTACKS = {"loss": "loss threshold", "likelihood_ratio": "likelihood ratio"}
+
+
+def verdict(report: "Report") -> str:
+    """What the verdict means, and what to do about it."""
+    found = f"With {100 * (1 - report.alpha):g}% confidence, ε is at least {report.lower_bound:.3g}."
+    claim = "exact unlearning (ε = 0)" if report.epsilon == 0 else f"ε = {report.epsilon or 0:.3g}"
+    return {
+        "refuted": (
+            f"The released model gives away rows that it was told to forget, beyond what the claim of {claim} allows. "
+            f"{found} Do not rely on this method's claim. A correct method gets this verdict in at most "
+            f"{100 * report.alpha:g}% of audits, so repeat the audit with a new seed if in doubt."
+        ),
+        "not refuted": (
+            f"The attacks found nothing against the claim of {claim}, and they did catch a control model that forgot "
+            "nothing. That is evidence, not proof: an audit can refute a claim, but never confirm one."
+        ),
+        "inconclusive": (
+            f"The attacks found nothing against the claim of {claim}, but they also missed a control model that forgot "
+            "nothing. So this audit says nothing about the method. Use more canaries, or train for long enough that "
+            "the model learns them."
+        ),
+        "no claim": "This method gives no guarantee, so there is nothing to refute. "
+        + (found if report.lower_bound else "The attacks found no trace of the forgotten rows, which proves nothing."),
+    }[report.verdict]
+
+
+def guarantee(kind: str, epsilon: float | None, delta: float | None) -> str:
+    """What a certificate promises, for a reader who does not know ε."""
+    if epsilon is None:
+        return "There is no guarantee. The method tried to remove the rows' influence, and some of it may remain."
+    if not (epsilon or delta):
+        return "The result is what training without the forgotten rows gives. Nothing of them is left in the model."
+    # The best accuracy of an even-odds test between two (ε, δ)-close distributions.
+    best = 1 - (1 - (delta or 0)) * math.exp(-epsilon) / (1 + math.exp(-epsilon))
+    condition = " This rests on something that is declared or unproved." if kind == "conditional" else ""
+    return (
+        "Show anyone either this model or one that never saw the forgotten rows, at even odds, and ask which it is. "
+        f"They will be right at most {math.ceil(1000 * best) / 10:g}% of the time, where guessing gives 50%. That is "
+        f"the meaning of ε = {epsilon:.3g} and δ = {delta:g}.{condition}"
+    )
+
+
+def differencing(report: "Report") -> str:
+    """What the models from before and after give away together."""
+    models, together = report.comparison.models, report.games["one_run"].together
+    alone = {name: models[name].attacks["loss"].auc for name in ("original", "unlearned")}
+    coins = f" It guesses {together.correct} of {together.guesses} planted rows rightly." if together else ""
+    return (
+        "A certificate covers one released model. An attacker who holds the models from before and after, and "
+        f"subtracts their scores, reaches an estimated AUC of {report.comparison.differencing.auc:.2f}, against "
+        f"{alone['original']:.2f} for the original alone and {alone['unlearned']:.2f} for the unlearned model alone."
+        f"{coins} Withdraw the earlier model when you release the new one."
+    )
+
+
+def bounds_table(report: "Report") -> list[list[str]]:
+    """Each game's attack and control beside the claim, with a line of headings."""
+
+    def line(name: str, game: Game, score: Score, finding: str) -> list[str]:
+        claim = "none" if game.epsilon is None else f"{game.epsilon:.3g}"
+        return [name, f"{score.correct} of {score.guesses}", f"{score.bound:.2f}", claim, finding]
+
+    table = [["Lower bounds", "Right guesses", "ε is at least", "Claimed ε", "Finding"]]
+    for key, game in report.games.items():
+        finding = "no claim" if game.epsilon is None else "REFUTED" if game.refutes else "not refuted"
+        control = "control: plain training, no unlearning" if game.plain_control else "control: no unlearning"
+        table.append(line(f"{GAMES[key]}, unlearned model", game, game.attack, finding))
+        table.append(line(f"{GAMES[key]}, {control}", game, game.control, "caught" if game.has_power else "MISSED"))
+    return table
+
+
+def comparison_table(report: "Report") -> list[list[str]]:
+    """The three models' figures, with a line of headings."""
+    models = report.comparison.models
+    table = [["Estimates", *(name.capitalize() for name in models)]]
+    for rows in ("retained", "forgotten", "test"):
+        table.append([f"Accuracy on {rows} rows", *(f"{getattr(m, f'{rows}_accuracy'):.1%}" for m in models.values())])
+    for key in models["original"].attacks:
+        table.append([f"Membership AUC, {ATTACKS[key]}", *(f"{m.attacks[key].auc:.2f}" for m in models.values())])
+    table.append(["Seconds", *(f"{m.seconds:.2f}" for m in models.values())])
+    table.append(["Cost against training", *(f"{m.seconds / models['original'].seconds:.0%}" for m in models.values())])
+    return table
