@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_unlearn as lu
 
-TRAIN_ROWS, WIDTH = 600, 512
+TRAIN_ROWS, WIDTH = 600, 256
 
 
 def digits(rows: int = TRAIN_ROWS) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def digits(rows: int = TRAIN_ROWS) -> dict[str, Any]:
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     images, targets = torch.tensor(pixels, dtype=torch.float32)[order] / 8 - 1, torch.tensor(labels)[order]
     return {
-        "train": DataLoader(TensorDataset(images[:rows], targets[:rows]), batch_size=128, shuffle=True),
+        "train": DataLoader(TensorDataset(images[:rows], targets[:rows]), batch_size=200, shuffle=True),
         "test": TensorDataset(images[rows:], targets[rows:]),
         "trainer": {"max_epochs": 30, "accelerator": "cpu"},
     }
@@ -59,20 +59,23 @@ def probe() -> LightningModule:
 
 
 _BUDGET: dict[str, Any] = {"epsilon": 1.0, "delta": 1e-5}
-EXAMPLES: dict[str, tuple[Callable[[], Any], Callable[[], LightningModule]]] = {
-    "NoisyFinetune": (lambda: lu.NoisyFinetune(**_BUDGET), network),
-    "Retrain": (lambda: lu.Retrain(), network),
-    "SISA": (lambda: lu.SISA(slices=2), ensemble),
-    "Ridge": (lambda: lu.Ridge(), probe),
-    "NearestCentroid": (lambda: lu.NearestCentroid(), probe),
-    "NaiveBayes": (lambda: lu.NaiveBayes(), probe),
-    "Newton": (lambda: lu.Newton(**_BUDGET, weight_decay=1e-3), probe),
-    "DescentToDelete": (lambda: lu.DescentToDelete(**_BUDGET, weight_decay=1e-3), probe),
-    "CertifiedRemoval": (lambda: lu.CertifiedRemoval(**_BUDGET), probe),
+# Noise that hid 100 of 600 rows at ε = 1 would leave a network guessing, and so with nothing to give away.
+_LOOSE: dict[str, Any] = {"epsilon": 4.0, "delta": 1e-5}
+EXAMPLES: dict[str, Callable[[], dict[str, Any]]] = {
+    "NoisyFinetune": lambda: {"method": lu.NoisyFinetune(**_BUDGET), "model": network},
+    "Retrain": lambda: {"method": lu.Retrain(), "model": network},
+    "SISA": lambda: {"method": lu.SISA(slices=2), "model": ensemble},
+    "Langevin": lambda: {"method": lu.Langevin(**_LOOSE, expected_forget=10), "model": network, "canaries": 20},
+    "PrivateTraining": lambda: {"method": lu.PrivateTraining(**_LOOSE, max_forget=20), "model": network, "canaries": 20},
+    "Ridge": lambda: {"method": lu.Ridge(), "model": probe},
+    "NearestCentroid": lambda: {"method": lu.NearestCentroid(), "model": probe},
+    "NaiveBayes": lambda: {"method": lu.NaiveBayes(), "model": probe},
+    "Newton": lambda: {"method": lu.Newton(**_BUDGET, weight_decay=1e-3), "model": probe},
+    "DescentToDelete": lambda: {"method": lu.DescentToDelete(**_BUDGET, weight_decay=1e-3), "model": probe},
+    "CertifiedRemoval": lambda: {"method": lu.CertifiedRemoval(**_BUDGET, noise_scale=0.015), "model": probe},
 }
 
 
 def example(name: str) -> dict[str, Any]:
     """For `audit(**example(name))`."""
-    method, model = EXAMPLES[name]
-    return {"method": method(), "model": model, **digits(), "title": "scikit-learn's digits"}
+    return {**digits(), "title": "scikit-learn's digits", **EXAMPLES[name]()}

@@ -39,9 +39,10 @@ def draw(report: "Report") -> dict[str, Any]:
         _histogram(panel, name, attack, _bins(*losses.values()), "Confidence in the label (log odds)")
 
     differencing, axes = _panels(2, 3.6)
-    alone = {name: losses[name] for name in ("original", "unlearned")}
-    _roc(axes[0], "One model, or both", alone | {"both together": together})
-    _histogram(axes[1], "both together", together, _bins(together), "Fall in confidence from before to after")
+    alone = {name: models[name].attacks[kinds[-1]] for name in ("original", "unlearned")}
+    _roc(axes[0], f"One model or both, by {ATTACKS[kinds[-1]]}", alone | {"both together": together[kinds[-1]]})
+    fall = together["loss"]
+    _histogram(axes[1], "both together", fall, _bins(fall), "Fall in confidence from before to after")
     return {"roc": roc, "scores": scores, "differencing": differencing}
 
 

@@ -7,21 +7,30 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 from lightning_unlearn.audit.attacks import Floats
 
+FALSE_ALARMS = 0.05
+
 
 @dataclass(frozen=True)
 class Attack:
-    """An estimate of how well scores tell the forgotten rows from unseen ones. An `auc` of 0.5 is guessing."""
+    """Estimates of how well scores tell the forgotten rows from unseen ones.
+
+    Attributes:
+        auc: The area under the ROC curve. 0.5 is guessing.
+        found: The share of forgotten rows above a threshold that flags at most 5% of the unseen ones.
+    """
 
     auc: float
+    found: float
     forgotten: list[float] = field(repr=False)
     unseen: list[float] = field(repr=False)
 
     @classmethod
     def of(cls, scores: Floats) -> "Attack":
         """From the scores of the forgotten rows, followed by those of as many unseen ones."""
-        half = len(scores) // 2
-        auc = float(roc_auc_score(np.arange(len(scores)) < half, scores))
-        return cls(auc, scores[:half].tolist(), scores[half:].tolist())
+        forgotten, unseen = np.split(scores, 2)
+        auc = float(roc_auc_score(np.arange(len(scores)) < len(forgotten), scores))
+        threshold = np.sort(unseen)[::-1][int(FALSE_ALARMS * len(unseen))]
+        return cls(auc, float(np.mean(forgotten > threshold)), forgotten.tolist(), unseen.tolist())
 
     def roc(self) -> tuple[Floats, Floats]:
         """The false and true positive rates at every threshold."""
@@ -31,7 +40,7 @@ class Attack:
 
 @dataclass(frozen=True)
 class Measured:
-    """One model. `seconds` is its fit's, or its request's. `attacks` has `loss` and, with shadows, `likelihood_ratio`."""
+    """One model. `seconds` is its fit's or request's. `attacks` has `loss` and, with shadows, `likelihood_ratio`."""
 
     retained_accuracy: float
     forgotten_accuracy: float
@@ -42,10 +51,10 @@ class Measured:
 
 @dataclass(frozen=True)
 class Comparison:
-    """The `original`, `unlearned` and `retrained` models, and the attack that holds the first two together."""
+    """The `original`, `unlearned` and `retrained` models, and the attacks that hold the first two together."""
 
     models: dict[str, Measured]
-    differencing: Attack
+    differencing: dict[str, Attack]
 
 
 @dataclass(frozen=True)

@@ -29,27 +29,33 @@ def score_coins(scores: Floats, baseline: Floats, coins: Flags, alpha: float, de
     return Score(guesses, correct, bound)
 
 
-def one_run(subject: Subject, baseline: Floats, alpha: float, random: np.random.Generator) -> Game:
+class OneRun:
     """A coin picks one canary of each pair. Train, forget those, and guess the coins from the released model."""
-    pairs = subject.split.pairs
-    coins = random.random(len(pairs)) < 0.5
-    included = np.where(coins, pairs[:, 1], pairs[:, 0])
-    with subject.trial(included) as trial:
-        trial.fit()
-        before = trial.margins(pairs)
-        epsilon, delta = trial.unlearn()
-        after = trial.margins(pairs)
 
-    def score(margins: Floats) -> Score:
-        return score_coins(margins, baseline, coins, alpha, delta)
-
-    control, plain = score(before), False
-    if control.bound <= (epsilon or 0) and isinstance(subject.method, Method) and subject.method.prepared:
-        # Training that is private by itself leaves nothing to catch, so the attack must prove itself without it.
-        with subject.trial(included, plain=True) as trial:
+    def __init__(self, subject: Subject, random: np.random.Generator) -> None:
+        self.subject, self.pairs = subject, subject.split.pairs
+        self.coins = random.random(len(self.pairs)) < 0.5
+        self.included = np.where(self.coins, self.pairs[:, 1], self.pairs[:, 0])
+        with subject.trial(self.included) as trial:
             trial.fit()
-            control, plain = score(trial.margins(pairs)), True
-    return Game(epsilon, delta, alpha, score(after), control, plain, together=score(before - after))
+            self.before = trial.margins(self.pairs)
+            self.claim = trial.unlearn()
+            self.after = trial.margins(self.pairs)
+
+    def judge(self, baseline: Floats, alpha: float) -> Game:
+        """Guess, given the canaries' margins under models that saw none of them."""
+        method, (epsilon, delta) = self.subject.method, self.claim
+
+        def score(margins: Floats) -> Score:
+            return score_coins(margins, baseline, self.coins, alpha, delta)
+
+        control, plain = score(self.before), False
+        if control.bound <= (epsilon or 0) and isinstance(method, Method) and method.prepared:
+            # Training that is private by itself leaves nothing to catch, so the attack must prove itself without it.
+            with self.subject.trial(self.included, plain=True) as trial:
+                trial.fit()
+                control, plain = score(trial.margins(self.pairs)), True
+        return Game(epsilon, delta, alpha, score(self.after), control, plain, score(self.before - self.after))
 
 
 def tuning_runs(runs: int) -> int:

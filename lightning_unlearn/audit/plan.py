@@ -90,12 +90,14 @@ def audit(
                 bar.update()
 
             subject = Subject(method, model, trainer, val, predict, split, seeds, done)
-            bar.set_description("Comparison and shadow models")
-            comparison, certificate, baseline = compare(subject, shadows, halving)
+            # First, so that it pays for the process's imports and caches, and the comparison's times are fair.
             bar.set_description("One-run audit")
-            played = {"one_run": games.one_run(subject, baseline, share, coins)}
+            one_run = games.OneRun(subject, coins)
+            bar.set_description("Comparison and shadow models")
+            comparison, certificate, baseline = compare(subject, int(shadows), halving)
+            played = {"one_run": one_run.judge(baseline, share)}
             if runs:
-                bar.total += played["one_run"].plain_control
+                bar.total = total + played["one_run"].plain_control
                 bar.set_description("Many-run audit")
                 played["many_runs"] = games.many_runs(subject, runs, reference, share)
     for warning in {str(warning.message): warning for warning in caught}.values():  # once, and not once for each run
@@ -137,4 +139,4 @@ def _check_factory(factory: Callable[[], object]) -> None:
         )
     trainable = {id(tensor) for tensor in named_tensors(first).values() if tensor.requires_grad}
     if trainable & set(map(id, second.parameters())):
-        raise ValueError("Two calls of `model` share weights, so runs would see each other's rows. Build them inside it.")
+        raise ValueError("Two calls of `model` share weights, so runs would see each other's rows. Build new ones.")

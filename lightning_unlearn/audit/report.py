@@ -73,7 +73,7 @@ class Report:
 
     def log(self, logger: Any, step: int = 0) -> None:
         """Send the numbers to a Lightning logger under `audit/`, and to a TensorBoardLogger the figures as well."""
-        numbers = {"differencing_auc": self.comparison.differencing.auc}
+        numbers = {f"differencing/{key}_auc": attack.auc for key, attack in self.comparison.differencing.items()}
         for name, game in self.games.items():
             numbers |= {f"{name}/lower_bound": game.attack.bound, f"{name}/control_bound": game.control.bound}
             numbers |= {} if game.epsilon is None else {f"{name}/claimed_epsilon": game.epsilon}

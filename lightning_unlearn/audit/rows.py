@@ -6,8 +6,8 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.utils import data
 from torch.utils.data import DataLoader, Dataset
 
@@ -38,7 +38,12 @@ class Pool(Dataset[Any]):
         row = self.test[source]
         old = row[self.label]
         changed: Any = dict(row) if isinstance(row, Mapping) else list(row)
-        changed[self.label] = torch.full_like(old, wrong) if torch.is_tensor(old) else np.full_like(old, wrong)[()]
+        if isinstance(old, Tensor):  # collating needs the type and shape of the other labels
+            changed[self.label] = old.new_full(old.shape, wrong)
+        elif isinstance(old, np.ndarray | list):
+            changed[self.label] = np.full_like(old, wrong) if isinstance(old, np.ndarray) else [wrong]
+        else:
+            changed[self.label] = type(old)(wrong)
         if isinstance(row, tuple):
             return type(row)(*changed) if hasattr(row, "_fields") else tuple(changed)
         return changed
@@ -82,6 +87,7 @@ class Split:
             collate_fn=source.collate_fn,
             worker_init_fn=source.worker_init_fn,
             pin_memory=source.pin_memory,
+            multiprocessing_context=source.multiprocessing_context,
         )
 
 
@@ -110,12 +116,9 @@ def split_rows(
         )
     test_places = len(served) + np.arange(len(tests))
     labels = pool.labels(test_places)
-    classes = np.unique(labels)
-    if len(classes) < 2:
+    if len(np.unique(labels)) < 2:
         raise UnlearningError("`test` has one class only, so no row of it can be mislabelled. Give it at least two.")
-    sources = random.choice(len(tests), 2 * canaries, replace=False)
-    wrong = (np.searchsorted(classes, labels[sources]) + random.integers(1, len(classes), len(sources))) % len(classes)
-    pool.canaries = list(zip(sources.tolist(), classes[wrong].tolist(), strict=True))
+    pool.canaries = _canaries(labels, canaries, random)
     return Split(
         pool,
         train,
@@ -125,6 +128,17 @@ def split_rows(
         held_out=test_places[_like(pool.labels(forgotten), labels, random)],
         pairs=len(served) + len(tests) + np.arange(2 * canaries).reshape(-1, 2),
     )
+
+
+def _canaries(labels: Places, pairs: int, random: np.random.Generator) -> list[tuple[int, int]]:
+    """Test rows with wrong labels. A pair shares its label, so that the model's liking for a class cancels out."""
+    classes, sources = np.unique(labels), random.choice(len(labels), 2 * pairs, replace=False)
+    if len(classes) == 2:  # then it must share its true class too, which all pairs but one can
+        sources = sources[np.argsort(labels[sources], kind="stable")]
+        wrong = classes.sum() - labels[sources]
+    else:
+        wrong = np.repeat([random.choice(np.setdiff1d(classes, true)) for true in labels[sources].reshape(-1, 2)], 2)
+    return list(zip(sources.tolist(), wrong.tolist(), strict=True))
 
 
 def _served(name: str, loader: Any) -> Rows:

@@ -4,7 +4,7 @@ import copy
 import random
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +12,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from lightning_unlearn._lightning.callbacks import training_copies
 from lightning_unlearn.audit.attacks import Floats, as_logits, margins
 from lightning_unlearn.audit.rows import Places, Split
 from lightning_unlearn.engine.method import Method
@@ -25,7 +28,7 @@ from lightning_unlearn.modules.batches import inputs_of, unpack_pair
 from lightning_unlearn.records.certificate import Certificate
 
 Predict = Callable[[LightningModule, Any], Tensor]
-_QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+_QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "profiler": None}
 
 
 @dataclass(frozen=True)
@@ -68,34 +71,50 @@ class Subject:
     @contextmanager
     def trial(self, extra: Places, *, plain: bool = False) -> Iterator["Trial"]:
         """A new model for the retained rows and the `extra` ones. A `plain` one trains without the method."""
+        self._reseed()
+        model = self.factory()
+        self._reseed()  # a factory that fixes the seed would make every run the same
+        with tempfile.TemporaryDirectory(prefix="audit-") as folder:
+            yield Trial(self, model, self._trainer(model, Path(folder), plain), extra)
+        self.done()
+
+    def _reseed(self) -> None:
         seed = int(self.seeds.integers(2**32))
         random.seed(seed)
         np.random.seed(seed)
         torch.manual_seed(seed)
-        with tempfile.TemporaryDirectory(prefix="audit-") as folder:
-            yield Trial(self, extra, Path(folder), plain)
-        self.done()
+
+    def _trainer(self, model: LightningModule, folder: Path, plain: bool) -> Trainer:
+        """It trains as the user's does. Their logs, checkpoints and lineage belong to the real model, and stay out."""
+        flags = {name: value for name, value in self.flags.items() if name not in ("logger", "callbacks", *_QUIET)}
+        given = [*_listed(self.flags.get("callbacks")), *_listed(model.configure_callbacks())]
+        vars(model)["configure_callbacks"] = list
+        wanted = [callback for callback in given if not isinstance(callback, Method | ProgressBar)]
+        callbacks = copy.deepcopy(training_copies(wanted, folder))
+        flags = {"devices": 1, **copy.deepcopy(flags), **_QUIET, "default_root_dir": folder}
+        flags["enable_checkpointing"] = any(isinstance(callback, Checkpoint) for callback in callbacks)
+        if isinstance(self.method, Method) and not plain:
+            method = copy.deepcopy(self.method)
+            method.given_dirpath = method.dirpath = folder / "lineage"
+            method.ids = None
+            callbacks.append(method)
+        trainer = Trainer(callbacks=callbacks, logger=DummyLogger(), **flags)
+        if trainer.world_size > 1:
+            raise UnlearningError("An audit runs in one process. Leave `devices` and `num_nodes` out of `trainer`.")
+        return trainer
+
+
+def _listed(callbacks: Sequence[Callback] | Callback | None) -> list[Callback]:
+    return [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
 
 
 class Trial:
     """One model, from its construction to its request."""
 
-    def __init__(self, subject: Subject, extra: Places, folder: Path, plain: bool) -> None:
-        self.subject, self.split, self.extra = subject, subject.split, extra
-        self.model = subject.factory()
+    def __init__(self, subject: Subject, model: LightningModule, trainer: Trainer, extra: Places) -> None:
+        self.subject, self.split, self.model, self.trainer, self.extra = subject, subject.split, model, trainer, extra
         self.certificate: Certificate | None = None
         self.seconds: list[float] = []  # of the fit, and of the request
-        flags = {"devices": 1, **_QUIET, **copy.deepcopy(dict(subject.flags)), "default_root_dir": folder}
-        callbacks = flags.pop("callbacks", None) or []
-        callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
-        if isinstance(subject.method, Method) and not plain:
-            method = copy.deepcopy(subject.method)  # the user's own folder and ids belong to the real model
-            method.given_dirpath = method.dirpath = folder / "lineage"
-            method.ids = None
-            callbacks.append(method)
-        self.trainer = Trainer(callbacks=callbacks, **flags)
-        if self.trainer.world_size > 1:
-            raise UnlearningError("An audit runs in one process. Leave `devices` and `num_nodes` out of `trainer`.")
 
     def fit(self) -> None:
         """Train as the user would."""
@@ -110,7 +129,12 @@ class Trial:
         if isinstance(method, Claimed):
             loaders = (split.loader(places, training=True) for places in (split.retained, self.extra))
             result = method.unlearn(self.model, *loaders)
-            self.model = result if isinstance(result, torch.nn.Module) else self.model
+            if not (result is None or isinstance(result, LightningModule)):
+                raise UnlearningError(
+                    f"{method.name} returned a {type(result).__name__}. It must return the unlearned LightningModule, "
+                    "or change the model in place and return nothing."
+                )
+            self.model = self.model if result is None else result
             claim = method.epsilon, method.delta
         else:
             try:
@@ -125,7 +149,7 @@ class Trial:
         return claim
 
     def margins(self, places: Places) -> Floats:
-        """How sure the model is of each row's label, in the shape of `places`. Above 0, it holds it likelier than not."""
+        """How sure the model is of each row's label, in the shape of `places`. It is the log odds."""
         return margins(*self._outputs(places.ravel())).reshape(places.shape)
 
     def accuracy(self, places: Places) -> float:

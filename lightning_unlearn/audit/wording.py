@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING
 
-from lightning_unlearn.audit.findings import Game, Score
+from lightning_unlearn.audit.findings import FALSE_ALARMS, Game, Score
 
 if TYPE_CHECKING:
     from lightning_unlearn.audit.report import Report
@@ -54,14 +54,15 @@ def guarantee(kind: str, epsilon: float | None, delta: float | None) -> str:
 
 def differencing(report: "Report") -> str:
     """What the models from before and after give away together."""
-    models, together = report.comparison.models, report.games["one_run"].together
-    alone = {name: models[name].attacks["loss"].auc for name in ("original", "unlearned")}
-    coins = f" It guesses {together.correct} of {together.guesses} planted rows rightly." if together else ""
+    comparison, together = report.comparison, report.games["one_run"].together
+    kind = list(comparison.differencing)[-1]  # as in the figure
+    original, unlearned = (comparison.models[name].attacks[kind].auc for name in ("original", "unlearned"))
+    coins = f" Of the canaries' coins, it guesses {together.correct} of {together.guesses} rightly." if together else ""
     return (
-        "A certificate covers one released model. An attacker who holds the models from before and after, and "
-        f"subtracts their scores, reaches an estimated AUC of {report.comparison.differencing.auc:.2f}, against "
-        f"{alone['original']:.2f} for the original alone and {alone['unlearned']:.2f} for the unlearned model alone."
-        f"{coins} Withdraw the earlier model when you release the new one."
+        "A certificate covers one released model. An attack that holds the models from before and after, and "
+        f"subtracts their scores, reaches an estimated AUC of {comparison.differencing[kind].auc:.2f}, against "
+        f"{original:.2f} for the original alone and {unlearned:.2f} for the unlearned model alone.{coins} Withdraw "
+        "the earlier model when you release the new one."
     )
 
 
@@ -77,7 +78,8 @@ def bounds_table(report: "Report") -> list[list[str]]:
         finding = "no claim" if game.epsilon is None else "REFUTED" if game.refutes else "not refuted"
         control = "control: plain training, no unlearning" if game.plain_control else "control: no unlearning"
         table.append(line(f"{GAMES[key]}, unlearned model", game, game.attack, finding))
-        table.append(line(f"{GAMES[key]}, {control}", game, game.control, "caught" if game.has_power else "MISSED"))
+        missed = "TOO FEW GUESSES" if game.control.correct == game.control.guesses else "MISSED"
+        table.append(line(f"{GAMES[key]}, {control}", game, game.control, "caught" if game.has_power else missed))
     return table
 
 
@@ -89,6 +91,8 @@ def comparison_table(report: "Report") -> list[list[str]]:
         table.append([f"Accuracy on {rows} rows", *(f"{getattr(m, f'{rows}_accuracy'):.1%}" for m in models.values())])
     for key in models["original"].attacks:
         table.append([f"Membership AUC, {ATTACKS[key]}", *(f"{m.attacks[key].auc:.2f}" for m in models.values())])
+        found = (f"{m.attacks[key].found:.0%}" for m in models.values())
+        table.append([f"Found at {FALSE_ALARMS:.0%} false alarms, {ATTACKS[key]}", *found])
     table.append(["Seconds", *(f"{m.seconds:.2f}" for m in models.values())])
     table.append(["Cost against training", *(f"{m.seconds / models['original'].seconds:.0%}" for m in models.values())])
     return table

@@ -1,0 +1,113 @@
+"""What the audit's table is run on: more settings of the shipped methods, and methods that are broken on purpose."""
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from unittest import mock
+
+from torch.nn import functional as F
+
+import lightning_unlearn as lu
+from lightning_unlearn.audit import Claimed
+from lightning_unlearn.audit.examples import EXAMPLES, example
+from lightning_unlearn.data.shards import Layout
+from lightning_unlearn.engine.run import Outcome
+from lightning_unlearn.engine.training import train
+from lightning_unlearn.mechanisms.noise import GaussianNoise
+
+BUDGET = {"epsilon": 1.0, "delta": 1e-5}
+
+
+def do_nothing(model, retain, forget):
+    pass
+
+
+def fine_tune(model, retain, forget, epochs=3):
+    optimizer = model.configure_optimizers()
+    for _ in range(epochs):
+        for inputs, labels in retain:
+            optimizer.zero_grad()
+            F.cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+
+
+def ascend(model, retain, forget):
+    """Raise the loss on the forgotten rows, and then repair the rest."""
+    optimizer = model.configure_optimizers()
+    for inputs, labels in forget:
+        optimizer.zero_grad()
+        (-F.cross_entropy(model(inputs), labels)).backward()
+        optimizer.step()
+    fine_tune(model, retain, forget)
+
+
+class StaleRetrain(lu.Retrain):
+    """Saves half of the work by resuming from the middle of the first training, which saw the forgotten rows."""
+
+    def on_train_epoch_start(self, trainer, pl_module):
+        if trainer.current_epoch == trainer.max_epochs // 2:
+            self.halfway = copy.deepcopy(pl_module.state_dict())
+
+    def forget(self, run, plan):
+        run.model.load_state_dict(self.halfway)
+        train(run, plan.coverage.public, run.trainer.max_epochs // 2)
+        return Outcome(parameters={"bound": "exact"}, reference="Training on the retained rows alone.")
+
+
+def no_noise():
+    """The real methods run and issue their certificates, but every draw is scaled to zero."""
+    real = GaussianNoise.step_
+    return mock.patch.object(GaussianNoise, "step_", lambda self, tensors, std, **rest: real(self, tensors, 0, **rest))
+
+
+def stale_stage():
+    """SISA takes its first stage for sound whatever rows that saw, and replays only the later ones."""
+    real = Layout.digest
+    return mock.patch.object(Layout, "digest", lambda self, shard, part: real(self, shard, part) if part else "stale")
+
+
+@dataclass(frozen=True)
+class Row:
+    """An example with some arguments changed. `reference` is "fit" where that is the run on the certificate."""
+
+    base: str
+    method: Callable | None = None
+    fault: Callable[[], AbstractContextManager] = nullcontext
+    reference: str = "decoy"
+    changes: dict = field(default_factory=dict)
+
+    def arguments(self):
+        method = {"method": self.method()} if self.method else {}
+        return example(self.base) | method | self.changes
+
+
+_FROM_ZERO = partial(lu.NoisyFinetune, **BUDGET, anchor="zero", recovery_epochs=0)
+_OWN_REFERENCE = ("NoisyFinetune", "Langevin", "PrivateTraining")
+SHIPPED = {
+    **{name: Row(name, reference="decoy" if name in _OWN_REFERENCE else "fit") for name in EXAMPLES},
+    "NoisyFinetune, zero anchor, no recovery": Row("NoisyFinetune", _FROM_ZERO),
+    "Langevin on a probe": Row(
+        "Ridge",
+        partial(lu.Langevin, **BUDGET, weight_decay=0.02, temperature=0.002),
+        changes={"trainer": {"max_steps": 100, "accelerator": "cpu"}},
+    ),
+    "Newton, one step": Row("Newton", partial(lu.Newton, **BUDGET, weight_decay=1.0, max_forget=100)),
+    "DescentToDelete, fixed steps": Row(
+        "DescentToDelete", partial(lu.DescentToDelete, **BUDGET, weight_decay=0.01, max_forget=100)
+    ),
+}
+BROKEN = {
+    "Doing nothing": Row("Retrain", partial(Claimed, do_nothing, **BUDGET)),
+    "Fine-tuning, 3 epochs": Row("Retrain", partial(Claimed, fine_tune, **BUDGET)),
+    "Gradient ascent, then 3 epochs": Row("Retrain", partial(Claimed, ascend, **BUDGET)),
+    "Retrain from a stale checkpoint": Row("Retrain", StaleRetrain),
+    "SISA with a stale stage": Row("SISA", fault=stale_stage),
+    "PrivateTraining, no noise": Row("PrivateTraining", fault=no_noise),
+    "Langevin, no noise": Row("Langevin", fault=no_noise),
+    "NoisyFinetune, zero anchor, no recovery, no noise": Row("NoisyFinetune", _FROM_ZERO, no_noise),
+    "NoisyFinetune, no noise": Row("NoisyFinetune", fault=no_noise),
+    "Newton, no noise": Row("Newton", fault=no_noise, reference="fit"),
+    "DescentToDelete, no noise": Row("DescentToDelete", fault=no_noise, reference="fit"),
+}
