@@ -84,10 +84,12 @@ class Row:
 
 
 _FROM_ZERO = partial(lu.NoisyFinetune, **BUDGET, anchor="zero", recovery_epochs=0)
+_NO_REPLAY = partial(lu.Langevin, **BUDGET, expected_forget=100)
 _OWN_REFERENCE = ("NoisyFinetune", "Langevin", "PrivateTraining")
 SHIPPED = {
     **{name: Row(name, reference="decoy" if name in _OWN_REFERENCE else "fit") for name in EXAMPLES},
     "NoisyFinetune, zero anchor, no recovery": Row("NoisyFinetune", _FROM_ZERO),
+    "Langevin, 100 rows expected": Row("Langevin", _NO_REPLAY),
     "Langevin on a probe": Row(
         "Ridge",
         partial(lu.Langevin, **BUDGET, weight_decay=0.02, temperature=0.002),
@@ -105,7 +107,7 @@ BROKEN = {
     "Retrain from a stale checkpoint": Row("Retrain", StaleRetrain),
     "SISA with a stale stage": Row("SISA", fault=stale_stage),
     "PrivateTraining, no noise": Row("PrivateTraining", fault=no_noise),
-    "Langevin, no noise": Row("Langevin", fault=no_noise),
+    "Langevin, 100 rows expected, no noise": Row("Langevin", _NO_REPLAY, no_noise),
     "NoisyFinetune, zero anchor, no recovery, no noise": Row("NoisyFinetune", _FROM_ZERO, no_noise),
     "NoisyFinetune, no noise": Row("NoisyFinetune", fault=no_noise),
     "Newton, no noise": Row("Newton", fault=no_noise, reference="fit"),

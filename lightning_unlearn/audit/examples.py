@@ -59,23 +59,22 @@ def probe() -> LightningModule:
 
 
 _BUDGET: dict[str, Any] = {"epsilon": 1.0, "delta": 1e-5}
-# Noise that hid 100 of 600 rows at ε = 1 would leave a network guessing, and so with nothing to give away.
-_LOOSE: dict[str, Any] = {"epsilon": 4.0, "delta": 1e-5}
-EXAMPLES: dict[str, Callable[[], dict[str, Any]]] = {
-    "NoisyFinetune": lambda: {"method": lu.NoisyFinetune(**_BUDGET), "model": network},
-    "Retrain": lambda: {"method": lu.Retrain(), "model": network},
-    "SISA": lambda: {"method": lu.SISA(slices=2), "model": ensemble},
-    "Langevin": lambda: {"method": lu.Langevin(**_LOOSE, expected_forget=10), "model": network, "canaries": 20},
-    "PrivateTraining": lambda: {"method": lu.PrivateTraining(**_LOOSE, max_forget=20), "model": network, "canaries": 20},
-    "Ridge": lambda: {"method": lu.Ridge(), "model": probe},
-    "NearestCentroid": lambda: {"method": lu.NearestCentroid(), "model": probe},
-    "NaiveBayes": lambda: {"method": lu.NaiveBayes(), "model": probe},
-    "Newton": lambda: {"method": lu.Newton(**_BUDGET, weight_decay=1e-3), "model": probe},
-    "DescentToDelete": lambda: {"method": lu.DescentToDelete(**_BUDGET, weight_decay=1e-3), "model": probe},
-    "CertifiedRemoval": lambda: {"method": lu.CertifiedRemoval(**_BUDGET, noise_scale=0.015), "model": probe},
+EXAMPLES: dict[str, tuple[Callable[[], Any], Callable[[], LightningModule]]] = {
+    "NoisyFinetune": (lambda: lu.NoisyFinetune(**_BUDGET), network),
+    "Retrain": (lambda: lu.Retrain(), network),
+    "SISA": (lambda: lu.SISA(slices=2), ensemble),
+    "Langevin": (lambda: lu.Langevin(**_BUDGET), network),
+    "PrivateTraining": (lambda: lu.PrivateTraining(**_BUDGET, max_forget=100), network),
+    "Ridge": (lambda: lu.Ridge(), probe),
+    "NearestCentroid": (lambda: lu.NearestCentroid(), probe),
+    "NaiveBayes": (lambda: lu.NaiveBayes(), probe),
+    "Newton": (lambda: lu.Newton(**_BUDGET, weight_decay=1e-3), probe),
+    "DescentToDelete": (lambda: lu.DescentToDelete(**_BUDGET, weight_decay=1e-3), probe),
+    "CertifiedRemoval": (lambda: lu.CertifiedRemoval(**_BUDGET, noise_scale=0.015), probe),
 }
 
 
 def example(name: str) -> dict[str, Any]:
     """For `audit(**example(name))`."""
-    return {**digits(), "title": "scikit-learn's digits", **EXAMPLES[name]()}
+    method, model = EXAMPLES[name]
+    return {"method": method(), "model": model, **digits(), "title": "scikit-learn's digits"}

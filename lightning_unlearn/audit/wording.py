@@ -16,6 +16,9 @@ def verdict(report: "Report") -> str:
     """What the verdict means, and what to do about it."""
     found = f"With {100 * (1 - report.alpha):g}% confidence, ε is at least {report.lower_bound:.3g}."
     claim = "exact unlearning (ε = 0)" if report.epsilon == 0 else f"ε = {report.epsilon or 0:.3g}"
+    control = "a control model that forgot nothing"
+    if all(game.plain_control for game in report.games.values() if game.has_power):
+        control += " and was trained without the method (with it, they see nothing even before the request)"
     return {
         "refuted": (
             f"The released model gives away rows that it was told to forget, beyond what the claim of {claim} allows. "
@@ -23,8 +26,8 @@ def verdict(report: "Report") -> str:
             f"{100 * report.alpha:g}% of audits, so repeat the audit with a new seed if in doubt."
         ),
         "not refuted": (
-            f"The attacks found nothing against the claim of {claim}, and they did catch a control model that forgot "
-            "nothing. That is evidence, not proof: an audit can refute a claim, but never confirm one."
+            f"The attacks found nothing against the claim of {claim}, and they did catch {control}. "
+            "That is evidence, not proof: an audit can refute a claim, but never confirm one."
         ),
         "inconclusive": (
             f"The attacks found nothing against the claim of {claim}, but they also missed a control model that forgot "
