@@ -27,9 +27,9 @@ class Attack:
     @classmethod
     def of(cls, scores: Floats) -> "Attack":
         """From the scores of the forgotten rows, followed by those of as many unseen ones."""
-        forgotten, unseen = np.split(scores, 2)
+        forgotten, unseen = np.sort(scores.reshape(2, -1))  # sorted, so that no score can be traced to its row
         auc = float(roc_auc_score(np.arange(len(scores)) < len(forgotten), scores))
-        threshold = np.sort(unseen)[::-1][int(FALSE_ALARMS * len(unseen))]
+        threshold = unseen[::-1][int(FALSE_ALARMS * len(unseen))]
         return cls(auc, float(np.mean(forgotten > threshold)), forgotten.tolist(), unseen.tolist())
 
     def roc(self) -> tuple[Floats, Floats]:

@@ -101,6 +101,7 @@ def many_runs(subject: Subject, runs: int, reference: Reference, alpha: float) -
     epsilons, deltas = zip(*claims, strict=True)
     epsilon, delta = None if None in epsilons else max(epsilons), max(deltas)
     control, attack = (
-        score_runs(results[:, 0, time], results[:, 1, time], runs, alpha, delta, reference == "decoy") for time in (0, 1)
+        score_runs(results[:, 0, time], results[:, 1, time], runs, alpha, delta, reference == "decoy")
+        for time in (0, 1)
     )
     return Game(epsilon, delta, alpha, attack, control)

@@ -70,6 +70,8 @@ def audit(
     """
     _check_subject(method, model, trainer, runs)
     alpha, canaries = check_number("alpha", alpha, below=1), check_count("canaries", canaries)
+    if not (predict is None or callable(predict)):
+        raise ValueError(f"`predict` must be a function of the model and a batch, but got {predict!r}.")
     runs = check_count("runs", runs, least=0)
     if check_count("shadows", shadows, least=0) % 2 or shadows == 2:
         raise ValueError(f"`shadows` must be 0, or an even number of at least 4, but got {shadows}.")

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+
 from lightning_unlearn.audit import figures, page, wording
 from lightning_unlearn.audit.findings import Comparison, Game
 from lightning_unlearn.records.certificate import Certificate
@@ -71,7 +73,7 @@ class Report:
         with atomic_write(Path(path)) as file:
             file.write(text.encode(errors="replace"))
 
-    def log(self, logger: Any, step: int = 0) -> None:
+    def log(self, logger: Logger, step: int = 0) -> None:
         """Send the numbers to a Lightning logger under `audit/`, and to a TensorBoardLogger the figures as well."""
         numbers = {f"differencing/{key}_auc": attack.auc for key, attack in self.comparison.differencing.items()}
         for name, game in self.games.items():
@@ -81,10 +83,12 @@ class Report:
             numbers |= {f"{name}/{key}": value for key, value in vars(model).items() if isinstance(value, float)}
             numbers |= {f"{name}/{key}_auc": attack.auc for key, attack in model.attacks.items()}
         logger.log_metrics({f"audit/{name}": value for name, value in numbers.items()}, step)
-        if add_figure := getattr(getattr(logger, "experiment", None), "add_figure", None):
+        logger.save()
+        if isinstance(logger, TensorBoardLogger):
+            logger.experiment.add_text("audit/verdict", f"**{self.verdict}**: {wording.verdict(self)}", step)
             for name, figure in figures.draw(self).items():
-                add_figure(f"audit/{name}", figure, step, close=False)
-        logger.finalize("success")
+                logger.experiment.add_figure(f"audit/{name}", figure, step, close=False)
+            logger.experiment.flush()
 
     def __str__(self) -> str:
         heading = f"Audit of {self.method}: {self.verdict.upper()}"

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_unlearn.data.ids import as_indices
 from lightning_unlearn.data.rows import Rows, why_opaque
-from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.errors import UnlearningError, check_count
 
 Places = NDArray[np.int64]
 
@@ -108,12 +108,7 @@ def split_rows(
             f"{canaries} canaries need {2 * canaries} test rows, but `test` has {len(tests)}. Lower `canaries`."
         )
     pool = Pool(served.dataset, tests.dataset, label)
-    forgotten = _forgotten(forget, served, random)
-    if not 0 < len(forgotten) < len(served) or len(forgotten) > len(tests):
-        raise UnlearningError(
-            f"`forget` names {len(forgotten):,} rows. It must name at least one, fewer than the {len(served):,} of "
-            f"`train`, and no more than the {len(tests):,} of `test`, which they are compared with."
-        )
+    forgotten = _forgotten(forget, served, len(tests), random)
     test_places = len(served) + np.arange(len(tests))
     labels = pool.labels(test_places)
     if len(np.unique(labels)) < 2:
@@ -147,13 +142,23 @@ def _served(name: str, loader: Any) -> Rows:
     return Rows.of(loader, None)
 
 
-def _forgotten(forget: int | Sequence[int], served: Rows, random: np.random.Generator) -> Places:
-    if isinstance(forget, int | Integral):
-        return np.sort(random.permutation(max(len(served), int(forget)))[: max(int(forget), 0)])
-    indices = np.unique(as_indices(forget, len(served.source.dataset)))  # type: ignore[arg-type]
-    if len(unserved := np.setdiff1d(indices, served.indices)):
-        raise UnlearningError(f"`forget` names row {unserved[0]} of the data set, which `train` does not serve.")
-    return np.flatnonzero(np.isin(served.indices, indices))
+def _forgotten(forget: Any, served: Rows, tests: int, random: np.random.Generator) -> Places:
+    if isinstance(forget, Integral):
+        count = check_count("forget", forget)
+        places = np.sort(random.permutation(len(served))[:count])
+    elif isinstance(forget, str | bytes) or not isinstance(forget, Sequence | np.ndarray | Tensor):
+        raise ValueError(f"`forget` must be a number of rows, or indices into `train.dataset`, but got {forget!r:.80}.")
+    else:
+        indices = np.unique(as_indices(forget, len(served.source.dataset)))  # type: ignore[arg-type]
+        if len(unserved := np.setdiff1d(indices, served.indices)):
+            raise UnlearningError(f"`forget` names row {unserved[0]} of the data set, which `train` does not serve.")
+        places, count = np.flatnonzero(np.isin(served.indices, indices)), len(indices)
+    if not 0 < count < len(served) or count > tests:
+        raise UnlearningError(
+            f"`forget` names {count:,} rows. It must name at least one, fewer than the {len(served):,} of `train`, "
+            f"and no more than the {tests:,} of `test`, which they are compared with."
+        )
+    return places
 
 
 def _like(wanted: Places, labels: Places, random: np.random.Generator) -> Places:
