@@ -16,7 +16,12 @@ from benchmarks.audit_subjects import BROKEN, SHIPPED
 from lightning_unlearn.audit import audit
 
 RUNS = {"fit": 20, "decoy": 40}  # enough for a perfect attack to refute ε = 1
-BROKEN_IN_MANY_RUNS = ("Doing nothing", "NoisyFinetune, no noise", "Newton, no noise", "DescentToDelete, no noise")
+# About 100 trainings each, so NoisyFinetune and Langevin run in their cheaper settings.
+IN_MANY_RUNS = (
+    *("Ridge", "NearestCentroid", "NaiveBayes", "Newton", "DescentToDelete", "CertifiedRemoval", "Retrain", "SISA"),
+    *("NoisyFinetune, zero anchor, no recovery", "Langevin on a probe", "PrivateTraining"),
+    *("Doing nothing", "Newton, no noise", "DescentToDelete, no noise"),
+)
 
 
 def one_audit(game, name, row, repeat):
@@ -60,7 +65,7 @@ def main():
     game, results = arguments.game, arguments.results
     rows = SHIPPED | BROKEN
     if game == "many_runs":
-        rows = {name: row for name, row in rows.items() if name == row.base or name in BROKEN_IN_MANY_RUNS}
+        rows = {name: rows[name] for name in IN_MANY_RUNS}
     saved = [json.loads(text) for text in results.read_text().splitlines()] if results.exists() else []
     warnings.simplefilter("ignore")
     print("| Method | Claimed ε | Test accuracy | Right guesses | Lower bound | Refuted | Control caught |")

@@ -101,7 +101,7 @@ SHIPPED = {
     ),
 }
 BROKEN = {
-    "Doing nothing": Row("Retrain", partial(Claimed, do_nothing, **BUDGET)),
+    "Doing nothing": Row("Retrain", partial(Claimed, do_nothing, **BUDGET), reference="fit"),
     "Fine-tuning, 3 epochs": Row("Retrain", partial(Claimed, fine_tune, **BUDGET)),
     "Gradient ascent, then 3 epochs": Row("Retrain", partial(Claimed, ascend, **BUDGET)),
     "Retrain from a stale checkpoint": Row("Retrain", StaleRetrain),

@@ -17,10 +17,11 @@ def compare(
     split = subject.split
     targets = np.concatenate([split.forgotten, split.held_out])
     groups = random.permutation(split.retained)[:_MOST_RETAINED], split.forgotten, split.test
-    scores, accuracies, seconds = {}, {}, {}
+    scores, kept, accuracies, seconds = {}, {}, {}, {}
 
     def measure(name: str, trial: Trial) -> None:
-        scores[name], seconds[name] = trial.margins(targets), trial.seconds[-1]
+        scores[name], kept[name] = np.split(trial.margins(np.concatenate([targets, split.kept])), [len(targets)])
+        seconds[name] = trial.seconds[-1]
         accuracies[name] = [trial.accuracy(rows) for rows in groups]
 
     with subject.trial(split.forgotten) as trial:
@@ -53,8 +54,10 @@ def compare(
     for name, (retained, forgotten, test) in accuracies.items():
         found = attacks(scores[name], np.array(before if name == "original" else after))
         models[name] = Measured(retained, forgotten, test, seconds[name], found)
-    differencing = attacks(scores["original"] - scores["unlearned"], np.subtract(before, after))
-    return Comparison(models, differencing), certificate, np.mean(baselines, axis=0)
+    fall = scores["original"] - scores["unlearned"]
+    withdrawal = Attack.of(np.concatenate([fall[: len(split.kept)], kept["original"] - kept["unlearned"]]))
+    comparison = Comparison(models, attacks(fall, np.subtract(before, after)), withdrawal.auc)
+    return comparison, certificate, np.mean(baselines, axis=0)
 
 
 def _halves(rows: int, shadows: int, random: np.random.Generator) -> Flags:

@@ -26,7 +26,7 @@ def figure_class() -> Any:
 
 def draw(report: "Report") -> dict[str, Any]:
     """The figures `roc`, `scores` and `differencing`."""
-    models, together = report.comparison.models, report.comparison.differencing
+    models, together = report.comparison.models, report.comparison.differencing["loss"]
     kinds = list(models["original"].attacks)
 
     roc, axes = _panels(len(kinds), 3.6)
@@ -39,10 +39,9 @@ def draw(report: "Report") -> dict[str, Any]:
         _histogram(panel, name, attack, _bins(*losses.values()), "Confidence in the label (log odds)")
 
     differencing, axes = _panels(2, 3.6)
-    alone = {name: models[name].attacks[kinds[-1]] for name in ("original", "unlearned")}
-    _roc(axes[0], f"One model or both, by {ATTACKS[kinds[-1]]}", alone | {"both together": together[kinds[-1]]})
-    fall = together["loss"]
-    _histogram(axes[1], "both together", fall, _bins(fall), "Fall in confidence from before to after")
+    alone = {name: losses[name] for name in ("original", "unlearned")}
+    _roc(axes[0], "One model, or both", alone | {"both together": together})
+    _histogram(axes[1], "both together", together, _bins(together), "Fall in confidence from before to after")
     return {"roc": roc, "scores": scores, "differencing": differencing}
 
 
@@ -71,4 +70,5 @@ def _histogram(panel: Any, name: str, attack: Attack, bins: Any, meaning: str) -
     panel.hist(attack.forgotten, bins, color=COLOURS[name], alpha=0.55, label="forgotten")
     panel.hist(attack.unseen, bins, color="black", histtype="step", label="unseen")
     panel.set(title=name.capitalize(), xlabel=meaning, ylabel="Rows")
+    panel.locator_params("y", integer=True)
     panel.legend(frameon=False, fontsize="small")

@@ -51,10 +51,17 @@ class Measured:
 
 @dataclass(frozen=True)
 class Comparison:
-    """The `original`, `unlearned` and `retrained` models, and the attacks that hold the first two together."""
+    """Three models, and what the first two give away together.
+
+    Attributes:
+        models: `original`, `unlearned` and `retrained`.
+        differencing: The same attacks, on the fall in each row's score from the original to the unlearned model.
+        withdrawal_auc: How well that fall tells the forgotten rows from retained ones, and so shows who asked.
+    """
 
     models: dict[str, Measured]
     differencing: dict[str, Attack]
+    withdrawal_auc: float
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,7 @@ def audit(
     settings = {
         **{name: len(getattr(split, name)) for name in ("retained", "forgotten", "test")},
         **{"canaries": canaries, "shadows": int(shadows), "runs": runs, "seed": seed},
-        "reference": reference if isinstance(reference, str) else "given",
+        **({"reference": reference if isinstance(reference, str) else "given"} if runs else {}),
     }
     return Report(str(title), method.name, now(), alpha, settings, certificate, comparison, played)
 

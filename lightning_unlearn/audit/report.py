@@ -76,6 +76,7 @@ class Report:
     def log(self, logger: Logger, step: int = 0) -> None:
         """Send the numbers to a Lightning logger under `audit/`, and to a TensorBoardLogger the figures as well."""
         numbers = {f"differencing/{key}_auc": attack.auc for key, attack in self.comparison.differencing.items()}
+        numbers["differencing/withdrawal_auc"] = self.comparison.withdrawal_auc
         for name, game in self.games.items():
             numbers |= {f"{name}/lower_bound": game.attack.bound, f"{name}/control_bound": game.control.bound}
             numbers |= {} if game.epsilon is None else {f"{name}/claimed_epsilon": game.epsilon}

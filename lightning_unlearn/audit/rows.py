@@ -65,7 +65,10 @@ class Pool(Dataset[Any]):
 
 @dataclass
 class Split:
-    """Places in the pool. `held_out` are test rows like the forgotten ones, and `pairs` has two canaries a line."""
+    """Places in the pool.
+
+    `held_out` and `kept` are test rows and retained rows like the forgotten ones. `pairs` has two canaries a line.
+    """
 
     pool: Pool
     source: DataLoader[Any]
@@ -73,6 +76,7 @@ class Split:
     forgotten: Places
     test: Places
     held_out: Places
+    kept: Places
     pairs: Places
 
     def loader(self, places: Places, *, training: bool) -> DataLoader[Any]:
@@ -98,7 +102,9 @@ def split_rows(
     served = _served("train", train)
     if served.weighted or served.batch_size is None:
         raise UnlearningError("`train` must draw its rows evenly, and batch them. Use `shuffle` and `batch_size`.")
-    tests = _served("test", DataLoader(test) if isinstance(test, Dataset) else test)
+    if hasattr(test, "__getitem__") and hasattr(test, "__len__"):  # a map-style data set need not subclass `Dataset`
+        test = DataLoader(test)
+    tests = _served("test", test)
     if served.roots.include(tests.roots):
         shared = np.intersect1d(served.ids, Rows.of(tests.source, None, served.roots).ids)
         if len(shared):
@@ -114,15 +120,12 @@ def split_rows(
     if len(np.unique(labels)) < 2:
         raise UnlearningError("`test` has one class only, so no row of it can be mislabelled. Give it at least two.")
     pool.canaries = _canaries(labels, canaries, random)
-    return Split(
-        pool,
-        train,
-        retained=np.setdiff1d(np.arange(len(served)), forgotten),
-        forgotten=forgotten,
-        test=test_places,
-        held_out=test_places[_like(pool.labels(forgotten), labels, random)],
-        pairs=len(served) + len(tests) + np.arange(2 * canaries).reshape(-1, 2),
-    )
+    retained, wanted = np.setdiff1d(np.arange(len(served)), forgotten), pool.labels(forgotten)
+    held_out = test_places[_like(wanted, labels, random)]
+    candidates = random.permutation(retained)[: len(tests)]  # reading a label may mean decoding an image
+    kept = candidates[_like(wanted, pool.labels(candidates), random)]
+    pairs = len(served) + len(tests) + np.arange(2 * canaries).reshape(-1, 2)
+    return Split(pool, train, retained, forgotten, test_places, held_out, kept, pairs)
 
 
 def _canaries(labels: Places, pairs: int, random: np.random.Generator) -> list[tuple[int, int]]:

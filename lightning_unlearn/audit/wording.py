@@ -58,14 +58,16 @@ def guarantee(kind: str, epsilon: float | None, delta: float | None) -> str:
 def differencing(report: "Report") -> str:
     """What the models from before and after give away together."""
     comparison, together = report.comparison, report.games["one_run"].together
-    kind = list(comparison.differencing)[-1]  # as in the figure
-    original, unlearned = (comparison.models[name].attacks[kind].auc for name in ("original", "unlearned"))
-    coins = f" Of the canaries' coins, it guesses {together.correct} of {together.guesses} rightly." if together else ""
+    original, unlearned = (comparison.models[name].attacks["loss"].auc for name in ("original", "unlearned"))
+    auc = {kind: attack.auc for kind, attack in comparison.differencing.items()}
+    shadows = f" With shadow models it reaches {auc['likelihood_ratio']:.2f}." if "likelihood_ratio" in auc else ""
+    coins = f", and guesses {together.correct} of {together.guesses} canaries' coins rightly" if together else ""
     return (
-        "A certificate covers one released model. An attack that holds the models from before and after, and "
-        f"subtracts their scores, reaches an estimated AUC of {comparison.differencing[kind].auc:.2f}, against "
-        f"{original:.2f} for the original alone and {unlearned:.2f} for the unlearned model alone.{coins} Withdraw "
-        "the earlier model when you release the new one."
+        "A certificate covers one released model. An attack that subtracts the scores from before and after tells "
+        f"forgotten rows from unseen ones with an estimated AUC of {auc['loss']:.2f}, against {original:.2f} for the "
+        f"original alone and {unlearned:.2f} for the unlearned model alone.{shadows} It tells who asked to be "
+        f"forgotten from who stayed with an AUC of {comparison.withdrawal_auc:.2f}{coins}. Withdraw the earlier model "
+        "when you release the new one."
     )
 
 

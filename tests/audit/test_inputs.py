@@ -25,7 +25,7 @@ TEST = People(range(100, 124))
 
 def test_a_method_in_service_keeps_its_lineage():
     method = lu.Retrain(dirpath="lineage", ids="names", purge_checkpoints=True)
-    trainer, model = fitted(method)
+    trainer, _ = fitted(method)
     trainer.unlearn(["p1"])
     before = files_in(".")
     assert tiny(method=method).certificate.num_forgotten == 4

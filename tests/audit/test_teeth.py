@@ -24,7 +24,7 @@ def test_no_shipped_method_is_refuted_and_its_control_is_caught(name):
     report = run(SHIPPED[name])
     assert report.verdict == "not refuted"
     assert report.epsilon == report.certificate.epsilon
-    assert report.games["one_run"].plain_control == (name == "PrivateTraining") or name == "Langevin"
+    assert report.games["one_run"].plain_control == (name in ("PrivateTraining", "Langevin"))
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,7 @@ def test_two_models_give_away_what_an_exact_method_removed():
     game, models = report.games["one_run"], report.comparison.models
     assert game.attack.bound == 0
     assert game.together.bound > 10
+    assert report.comparison.withdrawal_auc > 0.7
     assert report.comparison.differencing["loss"].auc > models["original"].attacks["loss"].auc + 0.1
 
 
