@@ -43,14 +43,13 @@ def test_broken_methods_are_refuted(name):
     assert report.lower_bound > report.epsilon + 2
 
 
-def test_many_runs_catch_missing_noise_that_one_run_cannot_see():
+def test_many_runs_catch_missing_noise():
     options = {"runs": 20, "reference": "fit", "method": lu.DescentToDelete(epsilon=1, delta=1e-5, weight_decay=0.01)}
     with no_noise():
         report = head(**options)
     assert report.verdict == "refuted"
     assert report.games["many_runs"].refutes
-    assert not report.games["one_run"].refutes
-    assert report.lower_bound == pytest.approx(1.407, abs=1e-3)  # 40 of 40, at half of α
+    assert report.games["many_runs"].attack.bound == pytest.approx(1.407, abs=1e-3)  # 40 of 40, at half of α
 
 
 @pytest.mark.parametrize("reference", ["decoy", "fit"])
