@@ -58,6 +58,10 @@ MODELS = {
         Net(residual, conv=nn.Conv1d(4, 4, 3, padding=1), norm=nn.GroupNorm(2, 4), out=nn.Linear(4, 3)),
         floats(4, 5),
     ),
+    "channels last": lambda: (
+        nn.Sequential(nn.Conv2d(2, 4, 2), nn.Conv2d(4, 3, 3), nn.Flatten()).to(memory_format=torch.channels_last),
+        floats(2, 4, 4),
+    ),
     "tied and reused": lambda: (tied(), torch.randint(5, (8, 7))),
     "custom layer, in eval mode": lambda: (nn.Sequential(Scale(), nn.LayerNorm(6), nn.Linear(6, 3)).eval(), floats(6)),
     "unused": lambda: (Net(lambda m, x: m.out(x), out=nn.Linear(6, 3), idle=nn.Linear(2, 2)), floats(6)),
@@ -90,7 +94,7 @@ def test_the_clipped_sum_equals_that_of_one_backward_pass_for_each_row(name):
     clip = float(norms.median())
     expected = (clip / norms).clamp(max=1) @ torch.stack(rows)
 
-    gradients, totals = RowGradients(model), [torch.zeros_like(parameter) for parameter in parameters]
+    gradients, totals = RowGradients(model), [torch.zeros(parameter.shape) for parameter in parameters]
     gradients.expect(8)
     F.cross_entropy(model(inputs), LABELS).backward()
     add_clipped_(totals, gradients.take(), clip, scale=8)
@@ -177,6 +181,7 @@ def test_coupled_losses_are_refused_and_random_ones_are_not(random, loss, messag
         (nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3, affine=False)), "GroupNorm"),
         (nn.Sequential(nn.LSTM(6, 3), nn.MultiheadAttention(3, 1)), "(?s)LSTM.*MultiheadAttention"),
         (nn.Embedding(6, 3, max_norm=1.0), "max_norm"),
+        (nn.Conv1d(8, 3, 3, padding=1, padding_mode="reflect"), "padding_mode"),
         (nn.Linear(6, 3).bfloat16(), "float32"),
         (nn.Linear(6, 3).requires_grad_(False), "no trainable"),
         (Net(lambda m, x: F.linear(x, m.out.weight), out=nn.Linear(6, 3)), "do not add up"),
