@@ -16,7 +16,7 @@ def run(row):
 
 
 def test_every_row_method_has_an_example():
-    assert EXAMPLES.keys() == CASES.keys()
+    assert set(EXAMPLES) == {case.method().name for case in CASES.values()}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
