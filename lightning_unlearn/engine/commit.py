@@ -56,7 +56,8 @@ def commit(method: Method, run: Run, outcome: Outcome, cost: dict[str, Any]) -> 
             "swept": False,
         }
         checkpoints.save(lineage.checkpoint(run.number), checkpoint)
-        lineage.ledger.commit(run.number, certificate, cost, **changes)
+        trained = None if method.forgets_rows else (history.trained, history.counts)
+        lineage.ledger.commit(run.number, certificate, cost, trained, **changes)
         return certificate, changes
 
     certificate, changes = run.ranks.on_zero(write)
@@ -142,6 +143,8 @@ def _certificate(
     if not history.facts.tracked:  # each id that was never recorded stands for one row
         forgotten += int((~contains(history.trained, run.forgotten)).sum())
         retained = None if run.rows is None else len(run.rows)
+    elif method.reads_retained and run.rows is not None:  # `retain=` may have given fewer
+        retained = min(int(history.counts.sum()) - forgotten, len(run.rows))
     certificate = Certificate(
         method=method.name,
         created=now(),

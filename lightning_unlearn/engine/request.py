@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from torch.utils.data import Dataset
 
 from lightning_unlearn._lightning import host
 from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn.data.ids import Roots
 from lightning_unlearn.data.rows import Rows, dataset_of
-from lightning_unlearn.engine import locate, training_data
+from lightning_unlearn.engine import locate, positions, rowless, training_data
 from lightning_unlearn.engine.checks import check_callbacks, ranks_of
 from lightning_unlearn.engine.commit import commit, finish, load_clean
 from lightning_unlearn.engine.forget_ids import forget_ids, listed_ids
@@ -26,7 +27,7 @@ from lightning_unlearn.engine.stamping import record_checkpoint
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.certificate import Certificate
 from lightning_unlearn.records.history import Facts, History
-from lightning_unlearn.records.idsets import Ids, contains, merge, name_some, tally, union, without
+from lightning_unlearn.records.idsets import NO_IDS, Ids, contains, merge, name_some, tally, union, without
 from lightning_unlearn.records.lineage import Lineage
 from lightning_unlearn.store.checkpoints import Stamp
 from lightning_unlearn.store.tensors import Digests, named_tensors
@@ -44,6 +45,7 @@ class Arguments:
     trained_ids: Any
     missing: str
     request_id: str | None
+    validation: Any  # as given to this very call
 
 
 @dataclass
@@ -60,7 +62,6 @@ class Request:
 
     def __init__(self, method: Method, trainer: Trainer, model: LightningModule, arguments: Arguments) -> None:
         self.method, self.trainer, self.model, self.arguments = method, trainer, model, arguments
-        self.started = time.perf_counter()
         self.checkpoint: str | None = None
         self.stack = ExitStack()
 
@@ -69,6 +70,7 @@ class Request:
         method, trainer, sources = self.method, self.trainer, self.arguments.sources
         trainer.strategy.setup_environment()
         self.ranks = ranks = ranks_of(trainer)
+        self.started = time.perf_counter()  # as for a fit, starting the processes is not counted
         with self.stack:
             self.stack.enter_context(host.staged(trainer, self.model, sources, with_data=method.reads_retained))
             Memory.of(trainer)
@@ -76,7 +78,10 @@ class Request:
             folder, history, self.behind = ranks.on_zero(lambda: self._open(stamp))
             self.adopting = history is None
             loader = sources.train_loader() if method.reads_retained else sources.built
-            rows = ranks.together(lambda: training_data.rows_of(loader, method.ids) if method.reads_retained else None)
+            if not method.forgets_rows and dataset_of(sources.train) is not None:
+                loader = sources.train  # for its ids alone
+            listed = method.reads_retained or (self.adopting and not method.forgets_rows)
+            rows = ranks.together(lambda: training_data.rows_of(loader, method.ids) if listed else None)
             history = history or ranks.on_zero(lambda: self._adopt(rows, digests))
             self.run = run = Run(trainer, self.model, ranks, Lineage(folder), history, digests)
             run.step = max(history.facts.logged_steps, host.logged_steps(trainer))
@@ -85,6 +90,8 @@ class Request:
 
             dataset = dataset_of(loader)
             known = None if dataset is None else Roots.of(dataset)
+            if not method.forgets_rows:
+                return self._serve_rowless(known)
             new, ignored = ranks.together(lambda: self._resolve(known))
             ranks.agree(
                 (training_data.fingerprint(new), self.arguments.request_id),
@@ -93,6 +100,7 @@ class Request:
             if not len(run.removed):
                 self._record(new, ignored)
                 return self._result(self._latest_certificate(), {})
+            ranks.together(lambda: self._check_order(known))
             if method.reads_retained:
                 ranks.together(lambda: self._retain(loader, rows, known))
             if run.rows is not None:
@@ -101,6 +109,21 @@ class Request:
             plan = method.check(run)
             self._record(new, ignored)
             return self._forget(plan)
+
+    def _serve_rowless(self, known: Roots | None) -> Result:
+        method, run, arguments = self.method, self.run, self.arguments
+        if arguments.retain is not None:
+            raise UnlearningError(f"{method.name} forgets no rows, and reads no retained ones. Leave out `retain`.")
+        rowless.check_lineage(method, run, self.behind)
+        self.ranks.together(lambda: rowless.take_data(method, run, arguments.forget, known))
+        self.ranks.agree(
+            (None if run.rows is None else training_data.fingerprint(union([run.rows.ids])), arguments.request_id),
+            "The ranks got different requests. Pass the same data on every rank: seed any random choice.",
+        )
+        run.validation = training_data.validation_without(run, lambda: arguments.validation, method.ids, known)
+        plan = method.check(run)
+        self._record(NO_IDS, 0)
+        return self._forget(plan)
 
     def _load(self) -> tuple[Stamp | None, Digests]:
         trainer, model, arguments = self.trainer, self.model, self.arguments
@@ -178,8 +201,9 @@ class Request:
         if len(unknown) and arguments.missing == "error":
             erased = " If they were erased already, pass the old manifest as `trained_ids`." * self.adopting
             raise UnlearningError(
-                f"The model was never trained on {len(unknown):,} of these {len(ids):,} ids: {name_some(unknown)}."
-                f"{erased} Check the request, or pass `missing='ignore'` to go on and keep them out of later training."
+                f"By its ledger, the model was never trained on {len(unknown):,} of these {len(ids):,} ids: "
+                f"{name_some(unknown)}.{erased} Check the request, or pass `missing='ignore'` to go on and keep them "
+                "out of later training."
             )
         new = without(without(ids, history.forgotten), history.pending)
         due = union([history.pending, new])
@@ -190,6 +214,18 @@ class Request:
         if not tracked:
             run.assumptions.append("The model was trained on rows without ids, so the request's ids were not checked.")
         return new, int(contains(unknown, new).sum())
+
+    def _check_order(self, known: Roots | None) -> None:
+        run, memory, forget = self.run, Memory.of(self.trainer), self.arguments.forget
+        if self.adopting:
+            memory.roots = known
+        if known is not None and not positions.in_known_order(run.history, memory.roots, known):
+            if memory.roots is not None:
+                positions.refuse_reordered(run.history, memory.roots, known, run.forgotten)
+            run.assumptions.append(positions.SAME_ORDER)
+        dataset = forget if isinstance(forget, Dataset) else dataset_of(forget)
+        if dataset is not None and not positions.in_known_order(run.history, memory.roots, Roots.of(dataset)):
+            run.assumptions.append(positions.SAME_ORDER)
 
     def _retain(self, loader: Any, rows: Rows | None, known: Roots | None) -> None:
         run, ids = self.run, self.method.ids
@@ -224,8 +260,13 @@ class Request:
         certificate = history.certificate
         if certificate is None:
             raise UnlearningError(
-                "None of these ids was trained on, so there is nothing to certify. They are recorded, and will be kept "
-                "out of later training."
+                "None of these ids is recorded as trained on, so there is nothing to certify. They are noted, and will "
+                "be kept out of later training."
+            )
+        if not certificate.forgets_rows:
+            raise UnlearningError(
+                f"No row of this request is left to forget, but {certificate.method} has changed the model since, and "
+                "its record says nothing about rows. `lightning-unlearn history --id` gives each row's certificate."
             )
         clean = history.facts.checkpoint_weights in self.ranks.broadcast(self.weights)
         if not clean and self.behind == history.requests:
@@ -243,7 +284,10 @@ class Request:
     def _forget(self, plan: Any) -> Result:
         run = self.run
         self.ranks.on_zero(lambda: shutil.rmtree(run.lineage.scratch, ignore_errors=True))
+        self.trainer.callback_metrics.clear()  # the old run's, which a hook might put into the clean checkpoint
         outcome = self.method.forget(run, plan)
+        if not self.method.forgets_rows:
+            outcome = rowless.disclaim(run, outcome)
         scrub_model(run.model)
         cost = outcome.cost | {"seconds": time.perf_counter() - self.started}
         if run.history.facts.training_seconds:
