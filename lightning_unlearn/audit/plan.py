@@ -68,7 +68,7 @@ def audit(
         title: For the report.
         progress: Show a bar on standard error.
     """
-    _check_subject(method, model, trainer, runs)
+    _check_subject(method, model, trainer)
     alpha, canaries = check_number("alpha", alpha, below=1), check_count("canaries", canaries)
     if not (predict is None or callable(predict)):
         raise ValueError(f"`predict` must be a function of the model and a batch, but got {predict!r}.")
@@ -112,7 +112,7 @@ def audit(
     return Report(str(title), method.name, now(), alpha, settings, certificate, comparison, played)
 
 
-def _check_subject(method: object, model: object, trainer: Any, runs: int) -> None:
+def _check_subject(method: object, model: object, trainer: Any) -> None:
     if not isinstance(method, Method | Claimed):
         raise ValueError(
             f"`method` must be an unlearning callback, such as `Retrain()`, or `Claimed(function)`, but got {method!r}."
@@ -128,8 +128,8 @@ def _check_subject(method: object, model: object, trainer: Any, runs: int) -> No
         raise ValueError("`trainer` sets no limit on training. Give it `max_epochs` or `max_steps`.")
     if isinstance(method, Method) and not method.forgets_rows:
         raise UnlearningError(f"{method.name} forgets no rows, so it claims nothing that an audit could refute.")
-    if runs and getattr(method, "noise_seed", None) is not None:
-        raise UnlearningError("The many-run audit needs fresh noise in every run. Leave out `noise_seed`.")
+    if getattr(method, "noise_seed", None) is not None:
+        raise UnlearningError("An audit needs fresh noise in every run. Leave out `noise_seed`.")
 
 
 def _check_factory(factory: Callable[[], object]) -> None:
@@ -140,5 +140,8 @@ def _check_factory(factory: Callable[[], object]) -> None:
             "`UnlearnableModule`."
         )
     trainable = {id(tensor) for tensor in named_tensors(first).values() if tensor.requires_grad}
+    learning = {id(m) for m in first.modules() if m.training and getattr(m, "track_running_stats", False)}
+    if learning & set(map(id, second.modules())):
+        raise ValueError("Two calls of `model` share a BatchNorm that learns its statistics. Put it in eval mode.")
     if trainable & set(map(id, second.parameters())):
         raise ValueError("Two calls of `model` share weights, so runs would see each other's rows. Build new ones.")

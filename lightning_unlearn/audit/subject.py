@@ -90,7 +90,7 @@ class Subject:
         given = [*_listed(self.flags.get("callbacks")), *_listed(model.configure_callbacks())]
         vars(model)["configure_callbacks"] = list
         wanted = [callback for callback in given if not isinstance(callback, Method | ProgressBar)]
-        callbacks = copy.deepcopy(training_copies(wanted, folder))
+        callbacks = copy.deepcopy(training_copies([(callback, callback) for callback in wanted], folder))
         flags = {"devices": 1, **copy.deepcopy(flags), **_QUIET, "default_root_dir": folder}
         flags["enable_checkpointing"] = any(isinstance(callback, Checkpoint) for callback in callbacks)
         if isinstance(self.method, Method) and not plain:

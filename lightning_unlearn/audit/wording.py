@@ -32,7 +32,7 @@ def verdict(report: "Report") -> str:
         "inconclusive": (
             f"The attacks found nothing against the claim of {claim}, but they also missed a control model that forgot "
             "nothing. So this audit says nothing about the method. Use more canaries, or train for long enough that "
-            "the model learns them."
+            "the model learns them. `alpha` must also be well above δ."
         ),
         "no claim": "This method gives no guarantee, so there is nothing to refute. "
         + (found if report.lower_bound else "The attacks found no trace of the forgotten rows, which proves nothing."),

@@ -53,7 +53,7 @@ def cover(run: Run, patterns: tuple[str, ...]) -> Coverage:
     if not names:
         raise UnlearningError("Every parameter is declared public, so nothing could be forgotten. Narrow `public`.")
     _refuse_overlaps({name: value for name, value in state.items() if isinstance(value, Tensor)}, names)
-    _check_attributes(run, {state[name].shape for name in names if state[name].ndim > 1})
+    check_attributes(run, {state[name].shape for name in names if state[name].ndim > 1})
     buffers = [n for n, v in covered.items() if not isinstance(v, nn.Parameter) and not n.startswith(metrics)]
     return Coverage(names, buffers, sorted(public))
 
@@ -131,7 +131,7 @@ def _is_number(value: object) -> bool:
     return isinstance(value, float | np.floating) or (isinstance(value, Tensor) and value.numel() == 1)
 
 
-def _check_attributes(run: Run, shapes: set[object]) -> None:
+def check_attributes(run: Run, shapes: set[object]) -> None:
     """Tensors that are neither parameters nor buffers are out of any method's reach."""
     vouched = set(run.history.facts.learnt_attributes)
     for prefix, module in named_modules(run.model).items():

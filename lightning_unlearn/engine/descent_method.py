@@ -9,7 +9,7 @@ from lightning_unlearn._lightning.descent import own_optimizer, run_steps
 from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn.accounting.sampled import epoch_steps
 from lightning_unlearn.engine.chain_store import Chain
-from lightning_unlearn.engine.coverage import _check_attributes
+from lightning_unlearn.engine.coverage import check_attributes
 from lightning_unlearn.engine.private_checks import check_rows, check_training
 from lightning_unlearn.engine.private_method import PrivateMethod
 from lightning_unlearn.engine.run import Run
@@ -56,7 +56,7 @@ class DescentMethod(PrivateMethod):
         """Refuse a request whose steps could not be taken, or that would leave a copy of the old weights behind."""
         check_rows(run)
         shapes: set[object] = {p.shape for p in run.model.parameters() if p.requires_grad and p.ndim > 1}
-        run.ranks.together(lambda: _check_attributes(run, shapes))
+        run.ranks.together(lambda: check_attributes(run, shapes))
         with training_mode(run, ()):
             check_training(run.trainer, run.model)
 

@@ -174,7 +174,7 @@ REFUSALS = {
     "one class only": {"test": People(range(102, 150, 3))},
     "for classifiers": {"test": TensorDataset(torch.zeros(24, 6), torch.linspace(0.1, 0.9, 24))},
     "as `label`": {"label": "y"},
-    "fresh noise": {"method": lu.NoisyFinetune(epsilon=1, delta=1e-5, noise_seed=0), "runs": 5},
+    "fresh noise": {"method": lu.NoisyFinetune(epsilon=1, delta=1e-5, noise_seed=0)},
     "`canaries` set": {"method": lu.PrivateTraining(epsilon=1, delta=1e-5, max_forget=1)},
     "must return the unlearned": {"method": Claimed(lambda model, *_: model.state_dict())},
 }
