@@ -64,6 +64,7 @@ class TaskReader:
     def __init__(
         self, mask: Any, baseline: Any, noise: Any, max_rows: int, unpack: Unpack | None, output: Output | None
     ) -> None:
+        self.key: str
         self.key, values = next(iter(mask.items())) if isinstance(mask, Mapping) and len(mask) == 1 else (UNNAMED, mask)
         flags = _as_tensor("mask", values)
         if not flags.ndim or not flags.any() or not ((flags == 0) | (flags == 1)).all():

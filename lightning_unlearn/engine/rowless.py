@@ -35,7 +35,8 @@ def check_lineage(method: Method, run: Run, behind: int | None) -> None:
             f"The model is from before record {skipped[0].number} of this lineage. It has none of the effects of that "
             "record or of any since."
         )
-    if history.facts.method != method.name and (history.facts.state or run.ranks.on_zero(lineage.state.exists)):
+    stored = run.ranks.on_zero(lineage.state.exists)
+    if history.facts.method != method.name and (stored or history.facts.state):
         rank_zero_warn(
             f"{history.facts.method}'s stored state cannot answer for weights that {method.name} has changed, and is "
             "deleted if this request succeeds. Rows can then be forgotten only by a method that needs no preparation."

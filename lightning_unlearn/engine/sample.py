@@ -71,8 +71,8 @@ def _unpacked(batch: Any, unpack: Unpack) -> Sample:
             f"Expected batches of (inputs, targets), but got {batch!r:.60}. Pass a DataLoader, and not ids. For other "
             "batches pass `unpack=`, a function to that pair, whose inputs are a tensor or a mapping of tensors."
         )
-    labelled = isinstance(targets, Tensor) and targets.ndim and len(targets) in sizes
-    return Sample({key: _widened(values) for key, values in named.items()}, _widened(targets) if labelled else None)
+    labels = _widened(targets) if isinstance(targets, Tensor) and targets.ndim and len(targets) in sizes else None
+    return Sample({key: _widened(values) for key, values in named.items()}, labels)
 
 
 def _widened(values: Tensor) -> Tensor:
