@@ -2,7 +2,7 @@
 
 python -m benchmarks.headline --data FOLDER [--methods Ridge SISA] [--seeds 0 1 2]
 
-Each run is added to --results and is not repeated, so an interrupted benchmark goes on. Delete that file to start again.
+Each run is added to --results and is not repeated, so an interrupted benchmark goes on. Delete the file to start over.
 """
 
 import json
@@ -33,7 +33,7 @@ def probe():
 
 
 def private_cnn():  # Opacus cannot take SmallCNN's BatchNorm
-    return lu.UnlearnableModule(small_cnn(), optimizer=partial(torch.optim.SGD, lr=0.1))
+    return lu.UnlearnableModule(small_cnn(), optimizer=partial(torch.optim.SGD, lr=0.07))
 
 
 # The callback, the model, its name, the batch size and the epochs.
@@ -48,7 +48,7 @@ CASES = {
     "Newton": (partial(lu.Newton, **BUDGET), probe, "probe", 1024, 1),
     "DescentToDelete": (partial(lu.DescentToDelete, **BUDGET), probe, "probe", 1024, 1),
     "CertifiedRemoval": (partial(lu.CertifiedRemoval, **BUDGET), probe, "probe", 1024, 1),
-    "Langevin": (partial(lu.Langevin, **BUDGET, weight_decay=3e-3), probe, "probe", 1024, 500),
+    "Langevin": (partial(lu.Langevin, **BUDGET, weight_decay=0.01), probe, "probe", 1024, 150),
 }
 
 
@@ -67,7 +67,7 @@ def measure(name, seed, train, test):
 
 
 def summarise(results, backbone_seconds):
-    """One row for each method. A network's baseline is Retrain, and a probe's is the backbone's pass and its own fit."""
+    """A row for each method. A network's baseline is Retrain, and a probe's is the backbone's pass and its own fit."""
     rows = []
     for name in (name for name in CASES if name in results):
         runs, model = list(results[name].values()), CASES[name][2]

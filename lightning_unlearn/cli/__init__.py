@@ -17,6 +17,7 @@ COMMANDS = {
     "unlearn": "forget the ids of a request file, and print the certificate",
     "verify": "check a certificate, and that a checkpoint is the model it is about",
     "history": "list a lineage's requests, check its certificates, or print a receipt for one id",
+    "audit": "attack a method, and set a lower bound on its epsilon beside the certified one",
 }
 
 
