@@ -103,7 +103,7 @@ def _finite_epsilon(parts: Sequence[tuple[int, Losses]], delta: float) -> float:
         spectrum *= np.fft.rfft(np.bincount(places, part.tilted(slope)[0], size)) ** count
     rounding = 16 * sys.float_info.epsilon * (sum(count for count, _ in parts) + 32) * np.abs(spectrum).mean()
     tilted = np.roll(np.fft.irfft(spectrum, size), -(first % size)).clip(min=0) + rounding
-    losses, scale = (first + np.arange(size)) * spacing, cumulant(slope)
+    losses, scale = np.arange(first, first + size, dtype=np.float64) * spacing, cumulant(slope)
     masses = np.exp(np.minimum(np.log(tilted) + scale - slope * losses, 0))
     # What lies outside the window wraps into it, which only adds. What lies above it is also charged in full.
     delta -= math.exp(min(_LOG_OUTSIDE + scale - slope * high, 0))

@@ -171,7 +171,7 @@ class _Mixture:
 
     def losses(self, spacing: float) -> tuple[Losses, Losses]:
         """The loss distribution with the rows against without them, and the reverse."""
-        points = np.linspace(*self.span, 1024)
+        points = np.linspace(self.span[0], self.span[1], 1024)
         table = self.loss(points)[0]
         first, last = math.floor(table[0] / spacing), math.floor(table[-1] / spacing) + 1
         targets = np.arange(first + 1, last) * spacing

@@ -34,7 +34,7 @@ def likelihood_ratios(scores: Floats, shadows: Floats, inside: Flags) -> Floats:
     since a few shadows cannot estimate one for each row.
     """
     seen, unseen = (np.average(shadows, axis=0, weights=side) for side in (inside, ~inside))
-    variance = np.mean((shadows - np.where(inside, seen, unseen)) ** 2)
+    variance = float(np.mean((shadows - np.where(inside, seen, unseen)) ** 2))
     return np.asarray(((scores - unseen) ** 2 - (scores - seen) ** 2) / (2 * max(variance, 1e-12)))
 
 
@@ -45,7 +45,7 @@ def guess_coins(scores: Floats, baseline: Floats, guesses: int) -> tuple[NDArray
     scores is a canary's own difficulty. Nothing here may depend on the coins but through `scores`.
     """
     lead, expected = np.diff(scores)[:, 0], np.diff(baseline)[:, 0]
-    lead = lead - expected * (lead @ expected) / max(expected @ expected, 1e-12)
+    lead = lead - expected * (lead @ expected) / max(float(expected @ expected), 1e-12)
     clearest = np.argsort(-np.abs(lead), kind="stable")[:guesses]
     return clearest, lead[clearest] > 0
 

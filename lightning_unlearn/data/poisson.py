@@ -24,7 +24,7 @@ def poisson_draw(key: bytes, count: int, rate: float) -> Indices:
         gaps = np.floor(np.log(((words >> 11) + 1) * 2.0**-53) / math.log1p(-rate)) + 1
         places = np.cumsum(gaps) - 1
         if places[-1] >= count:
-            return places[places < count].astype(np.int64)
+            return np.asarray(places[places < count], dtype=np.int64)
         size *= 2
 
 

@@ -106,7 +106,8 @@ class Rows:
         It is made like the user's, but for the DataLoader `options` given. A sampler there counts within these rows.
         """
         dataset = self.dataset
-        settings = {name: getattr(self.source, name) for name in _SETTINGS} | {"worker_init_fn": self.start_worker}
+        settings = {name: getattr(self.source, name) for name in _SETTINGS}
+        settings["worker_init_fn"] = self.start_worker
         if "batch_sampler" not in options:
             settings["batch_size"] = self.batch_size
             settings["drop_last"] = getattr(self.source.batch_sampler, "drop_last", False)

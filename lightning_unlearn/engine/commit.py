@@ -114,7 +114,7 @@ def _clean_checkpoint(run: Run, digests: Digests, absent: Collection[str]) -> di
     for name in [name for name in state if plain_name(name) in skipped or not (renamed or name in kept)]:
         del state[name]
     dropped: list[str] = []
-    checkpoint = checkpoints.plain(checkpoint | {"state_dict": state}, dropped)
+    checkpoint = dict(checkpoints.plain(checkpoint | {"state_dict": state}, dropped))
     if dropped:
         rank_zero_warn(
             f"The clean checkpoint leaves out {first_few(dropped)}, which would need unpickling. Pass such "

@@ -7,6 +7,7 @@ import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
+from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn.data.rows import Rows, why_opaque
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.engine.training_data import fingerprint
@@ -25,7 +26,7 @@ def check_training(trainer: Trainer, model: LightningModule) -> None:
         )
     if getattr(trainer.precision_plugin, "scaler", None) is not None or trainer.precision == "16-mixed":
         raise UnlearningError("`16-mixed` skips steps depending on the rows. Use `bf16-mixed` or `32-true`.")
-    if any(isinstance(callback, GradientAccumulationScheduler) for callback in trainer.callbacks):
+    if any(isinstance(callback, GradientAccumulationScheduler) for callback in callbacks_of(trainer)):
         raise UnlearningError("A GradientAccumulationScheduler would change the sampling rate. Remove it.")
     check_layers(model)
 

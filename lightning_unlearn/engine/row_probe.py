@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn._lightning.probes import batch_on_device
 from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn.data.rows import Rows
@@ -29,7 +30,7 @@ _SAMPLE = 8
 
 def monitored(trainer: Trainer) -> list[str]:
     """The metrics that can stop training or change its learning rate."""
-    names = [callback.monitor for callback in trainer.callbacks if isinstance(callback, EarlyStopping)]
+    names = [callback.monitor for callback in callbacks_of(trainer) if isinstance(callback, EarlyStopping)]
     return sorted({*names, *(config.monitor for config in trainer.lr_scheduler_configs if config.monitor)})
 
 
