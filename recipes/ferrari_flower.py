@@ -1,6 +1,6 @@
 """Federated feature unlearning on Flower: clients train by FedAvg, then one removes a backdoor alone.
 
-pip install "lightning-unlearn[flower]"
+pip install -e ".[flower]"
 python -m recipes.ferrari_flower [--data FOLDER] [--clients 4] [--rounds 3]
 
 The server is this process, and each client another, over loopback. Half of the first client's rows are poisoned. In a

@@ -20,7 +20,7 @@ def figure_class() -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
-        raise UnlearningError("Figures need matplotlib: pip install 'lightning-unlearn[plot]'.") from error
+        raise UnlearningError("Figures need matplotlib: pip install matplotlib.") from error
     return Figure
 
 

@@ -19,7 +19,7 @@ def plot(work: Workload, plans: list[Plan], path: Path) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
-        raise UnlearningError("`--plot` needs matplotlib: pip install 'lightning-unlearn[plot]'.") from error
+        raise UnlearningError("`--plot` needs matplotlib: pip install matplotlib.") from error
 
     curves = [(plan, plan.curve) for plan in plans if plan.curve]
     figure = Figure(figsize=(4.2 * len(curves), 6.4), layout="constrained")

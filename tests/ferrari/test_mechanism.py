@@ -31,20 +31,28 @@ def test_a_linear_map_has_the_sensitivity_of_its_closed_form():
     assert two == pytest.approx(2 / math.pi, rel=0.02)  # the mean of |cos| over a circle
 
 
+@pytest.mark.parametrize("overrides", [True, False])
 @pytest.mark.parametrize(
-    ("shape", "part", "baseline"),
-    [((1, 4, 4), (0, 0, slice(2)), -1), ((4, 4), (0, slice(2)), -1), ((2, 4, 4), 0, 1), ((4, 4), 0, 1), ((9,), 0, 1)],
+    ("shape", "part", "region"),
+    [
+        ((1, 4, 4), (0, 0, slice(2)), True),
+        ((4, 4), (0, slice(2)), True),
+        ((2, 4, 4), 0, False),
+        ((4, 4), 0, False),
+        ((9,), 0, False),
+    ],
 )
-def test_a_region_gets_a_baseline_that_does_not_set_off_its_trigger(shape, part, baseline):
+def test_the_mean_is_no_baseline_for_a_region_or_where_it_forces_one_class(shape, part, region, overrides):
     mask = torch.zeros(shape, dtype=torch.bool)
     mask[part] = True
     inputs = {"x": (2 * torch.randint(2, (64, *shape)) - 1.0).masked_fill(mask, 1)}
 
     def backdoored(rows):
-        alarm = 20 * (rows["x"][:, mask].mean(1) + 1)
+        alarm = (20 if overrides else 2) * (rows["x"][:, mask].mean(1) + 1)
         return torch.stack([alarm, 5 * rows["x"].flatten(1)[:, -1]], 1)
 
-    assert with_baseline(backdoored, inputs, feature(mask), 32, classifies=True).mean_baseline == baseline
+    chosen = with_baseline(backdoored, inputs, feature(mask), 32, classifies=True)
+    assert chosen.mean_baseline == (-1 if region or overrides else 1)
 
 
 def test_accuracy_is_scikit_learns():

@@ -30,7 +30,7 @@ def validate(model, targets):
 def test_probabilities_are_averaged():
     model = ShardedModule(linear(3), 3)
     mean = outputs_of(model).softmax(2).mean(0)
-    torch.testing.assert_close(torch.cat(trainer_for().predict(model, DataLoader(INPUTS, 5))), mean)
+    torch.testing.assert_close(torch.cat(trainer_for().predict(model, DataLoader(INPUTS, batch_size=5))), mean)
     loss, accuracy = functional.nll_loss(mean.log(), LABELS), (mean.argmax(1) == LABELS).float().mean()
     assert validate(model, LABELS) == pytest.approx({"val_loss": loss.item(), "val_acc": accuracy.item()})
     tested = trainer_for().test(model, DataLoader(TensorDataset(INPUTS, LABELS), 12), verbose=False)[0]
@@ -92,7 +92,7 @@ def test_a_members_batch_hooks_apply_to_the_ensemble():
             return batch if self.trainer.training else batch * 3
 
     model = ShardedModule(Normalising, 2).eval()
-    torch.testing.assert_close(trainer_for().predict(model, DataLoader(INPUTS, 12))[0], model(INPUTS * 3))
+    torch.testing.assert_close(trainer_for().predict(model, DataLoader(INPUTS, batch_size=12))[0], model(INPUTS * 3))
 
 
 def test_without_sisa_every_member_trains_on_all_rows():
