@@ -14,11 +14,10 @@ from statistics import fmean, median
 import lightning as L
 import torch
 from matplotlib.figure import Figure
-from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_unlearn as lu
-from benchmarks.heads import timed
+from benchmarks.heads import Remembered, timed
 from benchmarks.heads_features import parser, resnet_features
 from benchmarks.private_step import quiet_trainer, small_cnn
 from recipes.datasets import fashion_mnist
@@ -29,7 +28,7 @@ SIZES = (1, 100)
 
 
 def probe():
-    return lu.LinearProbe(nn.Identity(), 512, 10)
+    return lu.LinearProbe(Remembered(), 512, 10)
 
 
 def private_cnn():  # Opacus cannot take SmallCNN's BatchNorm
