@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
+from lightning_utilities.core.inheritance import get_all_subclasses
+from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_unlearn._lightning.shadows import ignore, shadowed
 
@@ -27,9 +30,22 @@ def filtered_loaders(trainer: Trainer, train: Callable[[Any], Any], val: Callabl
     drop_loaders(trainer)  # a module's `setup` may have had them built already
     with ExitStack() as stack:
         for loop, function in ((trainer.fit_loop, train), (trainer.fit_loop.epoch_loop.val_loop, val)):
-            build = loop._data_source.dataloader
-            stack.enter_context(shadowed(loop._data_source, dataloader=lambda f=function, b=build: f(b())))
+            source = loop._data_source
+            stack.enter_context(shadowed(source, dataloader=partial(_filtered, function, source.dataloader)))
         yield
+
+
+def _filtered(function: Callable[[Any], Any], build: Callable[[], Any]) -> Any:
+    try:
+        return function(build())
+    except BaseException:
+        # Lightning patches these classes while it asks for a loader, and after an error it would leave them so.
+        classes = {DataLoader, BatchSampler, *get_all_subclasses(DataLoader), *get_all_subclasses(BatchSampler)}
+        for cls in classes:
+            for saved in [name for name in vars(cls) if name.startswith("__old__")]:
+                setattr(cls, saved.removeprefix("__old"), vars(cls)[saved])
+                delattr(cls, saved)
+        raise
 
 
 def drop_loaders(trainer: Trainer) -> None:

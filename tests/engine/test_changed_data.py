@@ -6,7 +6,7 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
-from torch.utils.data import Subset
+from torch.utils.data import BatchSampler, DataLoader, Subset
 
 from lightning_unlearn import NoisyFinetune, Retrain, UnlearningError
 from lightning_unlearn.engine.positions import SAME_ORDER
@@ -79,3 +79,15 @@ def test_a_module_may_read_the_size_of_its_data_and_its_loggers_folder():
     trainer, _ = fitted(NoisyFinetune(epsilon=1.0, delta=1e-5), Curious(), logger=CSVLogger("logs"))
     trainer.unlearn([1])
     assert sizes == [48, 47, 47]
+
+
+def test_refused_data_leaves_the_loader_classes_unpatched():
+    def methods():
+        return [(cls.__init__, cls.__setattr__, cls.__delattr__) for cls in (DataLoader, BatchSampler)]
+
+    before = methods()
+    trainer, model = fitted(Retrain(ids="names"))
+    trainer.unlearn(["p1"])
+    with pytest.raises(UnlearningError, match="Every row"):
+        fitted(Retrain(ids="names"), model, loader(People([1])))
+    assert methods() == before
