@@ -202,8 +202,8 @@ class Request:
             erased = " If they were erased already, pass the old manifest as `trained_ids`." * self.adopting
             raise UnlearningError(
                 f"By its ledger, the model was never trained on {len(unknown):,} of these {len(ids):,} ids: "
-                f"{name_some(unknown)}.{erased} Check the request, or pass `missing='ignore'` to go on and keep them "
-                "out of later training."
+                f"{name_some(unknown)}.{erased} Check the request, or pass `missing='ignore'` (on the command line, "
+                "`--missing ignore`) to go on and keep them out of later training."
             )
         new = without(without(ids, history.forgotten), history.pending)
         due = union([history.pending, new])
