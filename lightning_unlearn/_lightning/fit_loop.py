@@ -7,9 +7,8 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
-from lightning_utilities.core.inheritance import get_all_subclasses
-from torch.utils.data import BatchSampler, DataLoader
 
+from lightning_unlearn._lightning.loader_patches import unpatched_on_error
 from lightning_unlearn._lightning.shadows import ignore, shadowed
 
 
@@ -36,16 +35,8 @@ def filtered_loaders(trainer: Trainer, train: Callable[[Any], Any], val: Callabl
 
 
 def _filtered(function: Callable[[Any], Any], build: Callable[[], Any]) -> Any:
-    try:
+    with unpatched_on_error():
         return function(build())
-    except BaseException:
-        # Lightning patches these classes while it asks for a loader, and after an error it would leave them so.
-        classes = {DataLoader, BatchSampler, *get_all_subclasses(DataLoader), *get_all_subclasses(BatchSampler)}
-        for cls in classes:
-            for saved in [name for name in vars(cls) if name.startswith("__old__")]:
-                setattr(cls, saved.removeprefix("__old"), vars(cls)[saved])
-                delattr(cls, saved)
-        raise
 
 
 def drop_loaders(trainer: Trainer) -> None:

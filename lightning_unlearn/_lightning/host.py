@@ -20,6 +20,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils._pytree import tree_map
 
 from lightning_unlearn._lightning.callbacks import callbacks_of
+from lightning_unlearn._lightning.loader_patches import unpatched_on_error
 from lightning_unlearn._lightning.shadows import shadowed
 
 
@@ -57,7 +58,8 @@ class Sources:
 
 def _build(instance: Any, hook: str) -> Any:
     source = _DataLoaderSource(instance, hook)
-    return _request_dataloader(source) if instance is not None and source.is_defined() else None
+    with unpatched_on_error():
+        return _request_dataloader(source) if instance is not None and source.is_defined() else None
 
 
 def map_loaders(function: Callable[[Any], Any], loaders: Any) -> Any:

@@ -81,13 +81,26 @@ def test_a_module_may_read_the_size_of_its_data_and_its_loggers_folder():
     assert sizes == [48, 47, 47]
 
 
-def test_refused_data_leaves_the_loader_classes_unpatched():
-    def methods():
-        return [(cls.__init__, cls.__setattr__, cls.__delattr__) for cls in (DataLoader, BatchSampler)]
+def loader_methods():
+    return [(cls.__init__, cls.__setattr__, cls.__delattr__) for cls in (DataLoader, BatchSampler)]
 
-    before = methods()
+
+def test_refused_data_leaves_the_loader_classes_unpatched():
+    before = loader_methods()
     trainer, model = fitted(Retrain(ids="names"))
     trainer.unlearn(["p1"])
     with pytest.raises(UnlearningError, match="Every row"):
         fitted(Retrain(ids="names"), model, loader(People([1])))
-    assert methods() == before
+    assert loader_methods() == before
+
+
+def test_a_loader_hook_that_fails_in_a_request_leaves_the_loader_classes_unpatched():
+    class Gone(L.LightningDataModule):
+        def train_dataloader(self):
+            raise FileNotFoundError("rows.csv")
+
+    before = loader_methods()
+    trainer, _ = fitted(Retrain())
+    with pytest.raises(UnlearningError, match="FileNotFoundError"):
+        trainer.unlearn([1], datamodule=Gone())
+    assert loader_methods() == before
