@@ -1,6 +1,7 @@
 """NoisyFinetune's guarantee, measured in the weights that come out."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
-from lightning_unlearn import NoisyFinetune, UnlearningError
+from lightning_unlearn import NoisyFinetune, Retrain, UnlearningError
 from lightning_unlearn.mechanisms.noise import GaussianNoise
 from lightning_unlearn.mechanisms.noisy_descent import NoisyDescent
 from lightning_unlearn.records.ledger import Ledger
@@ -216,3 +217,15 @@ def test_on_cuda(precision):
     certificate = trainer.unlearn([1])
     certificate.verify(model)
     assert_noise(model, certificate)
+
+
+@pytest.mark.parametrize(
+    ("make", "claim", "message"), [(bare, {"epsilon": 0.5}, "run supports"), (Retrain, {"delta": 0.1}, "claims")]
+)
+def test_no_certificate_for_a_claim_that_the_run_does_not_support(monkeypatch, make, claim, message):
+    trainer, model = fitted(method := make())
+    weights, forget = state_of(model), type(method).forget
+    monkeypatch.setattr(type(method), "forget", lambda *args: replace(forget(*args), **claim))
+    with pytest.raises(UnlearningError, match=message):
+        trainer.unlearn([1])
+    assert same_bits(model, weights)

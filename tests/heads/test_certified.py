@@ -248,3 +248,14 @@ def test_cuda_certifies(tmp_path, method, options):
     trainer.fit(model, loader(*blobs()))
     trainer.unlearn(np.arange(10)).verify(model)
     assert model.head.weight.isfinite().all()
+
+
+@pytest.mark.parametrize(("outputs", "smoothness"), [(1, 1 / 4), (3, 1 / 2)])
+def test_fixed_descent_takes_exactly_the_certified_steps(tmp_path, draws, outputs, smoothness):
+    (inputs, labels), decay = blobs(outputs=outputs), 0.05
+    callback = DescentToDelete(**TARGET, weight_decay=decay, max_forget=60, steps=8, dirpath=tmp_path / "a")
+    trainer, _ = fit(callback, inputs, labels, outputs)
+    weights, gradient = draws[0][0], torch.func.grad(objective_value)
+    for _ in range(trainer.unlearn(range(30)).parameters["steps"]):
+        weights = weights - 2 / (smoothness + 2 * decay) * gradient(weights, scaled(inputs)[30:], labels[30:], decay)
+    torch.testing.assert_close(draws[-1][0], weights, rtol=0, atol=1e-10)

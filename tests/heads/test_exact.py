@@ -179,3 +179,12 @@ def test_cuda_ends_in_the_bits_of_a_fresh_fit(tmp_path, method):
             trainer.unlearn(range(10))
         results += [callback, model.cpu()]
     assert_as_fresh(*results)
+
+
+def test_too_many_rows_are_refused_before_any_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning_unlearn.mechanisms.summaries.MAX_ROWS", 100)
+    model, batches = LinearProbe(backbone(), 8, 3), []
+    model.backbone.register_forward_hook(lambda *_: batches.append(1))
+    with pytest.raises(UnlearningError, match="120 rows would overflow"):
+        fit(Ridge(dirpath=tmp_path / "a"), *blobs(), model=model)
+    assert not batches

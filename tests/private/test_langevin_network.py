@@ -1,4 +1,5 @@
 import math
+from itertools import islice
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from scipy import stats
 from lightning_unlearn import Langevin, UnlearningError
 from lightning_unlearn.accounting import SampledGaussian
 from lightning_unlearn.accounting.langevin import DecayingRenyi
+from lightning_unlearn.data.poisson import PoissonSampler
 from tests.private.problems import BUDGET, ROWS, At, Classifier, Quadratic, crash, flat, loader
 from tests.support import trainer_for
 
@@ -200,3 +202,13 @@ def test_a_chain_keeps_its_settings():
 def test_bad_arguments(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         langevin(**bad)
+
+
+def test_no_certificate_for_a_replay_that_ends_early(monkeypatch):
+    model, trainer = Classifier(), trainer_for(langevin())
+    trainer.fit(model, loader())
+    trained, batches = flat(model), PoissonSampler.__iter__
+    monkeypatch.setattr(PoissonSampler, "__iter__", lambda self: islice(batches(self), 5))
+    with pytest.raises(UnlearningError, match="Only 5 of 12"):
+        trainer.unlearn(range(20))
+    assert torch.equal(flat(model), trained)

@@ -41,3 +41,11 @@ def test_the_loader_serves_only_its_rows_marks_stand_ins_and_never_repeats_an_ep
         assert all(len(batch) == max(size, 1) for size, batch in epoch)
         assert {row for _, batch in epoch for row in batch} <= set(range(20, 30))
         assert 10 < sum(size == 0 for size, _ in epoch) < 32  # 60 · 0.9¹⁰ = 21
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_a_step_holds_each_row_at_the_stated_rate(groups):
+    batches = PoissonSampler(rows=300, rate=0.2, steps=1000, key=b"k", groups=groups)
+    counts = np.bincount([row for batch in batches for row in batch], minlength=300)
+    assert counts.mean() == pytest.approx(200, rel=0.015)  # four standard errors
+    assert counts.std() == pytest.approx((1000 * 0.2 * 0.8) ** 0.5, rel=0.17)

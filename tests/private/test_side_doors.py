@@ -144,3 +144,14 @@ class Masked(Scale):
 def test_a_layer_that_opacus_fails_on_is_named(model):
     with pytest.raises(UnlearningError, match=r"'layers\.odd'.*small layer"):
         check(model(), floats(6))
+
+
+@pytest.mark.parametrize("swap", [lambda batches: [*batches], lambda batches: loader()], ids=["prefetched", "other"])
+def test_batches_that_are_not_the_latest_draw_are_refused(swap):
+    class Swaps(Classifier):
+        def on_train_start(self):
+            combined = self.trainer.fit_loop._combined_loader
+            combined.flattened = [swap(combined.flattened[0])]
+
+    with pytest.raises(UnlearningError, match="not reading its Poisson batches"):
+        trainer_for(private()).fit(Swaps(), loader())
