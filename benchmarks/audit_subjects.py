@@ -12,10 +12,10 @@ from torch.nn import functional as F
 import lightning_unlearn as lu
 from lightning_unlearn.audit import Claimed
 from lightning_unlearn.audit.examples import EXAMPLES, example
-from lightning_unlearn.data.shards import Layout
 from lightning_unlearn.engine.run import Outcome
-from lightning_unlearn.engine.training import train
 from lightning_unlearn.mechanisms.noise import GaussianNoise
+from lightning_unlearn.methods.anchored.training import train
+from lightning_unlearn.methods.sharded.placement import Layout
 
 BUDGET = {"epsilon": 1.0, "delta": 1e-5}
 

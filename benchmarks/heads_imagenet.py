@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.heads import TARGET, fitted, timed
 from lightning_unlearn import LinearProbe, Newton, Ridge
-from lightning_unlearn.engine.head_task import Release, Task
+from lightning_unlearn.methods.heads.task import Release, Task
 
 FEATURES, CLASSES = 2048, 1000
 

@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, Subset
 from lightning_unlearn import SISA, Retrain, ShardedModule
 from lightning_unlearn.accounting.sharding import expected_cost
 from lightning_unlearn.data.ids import as_ids
-from lightning_unlearn.data.shards import place
+from lightning_unlearn.methods.sharded.placement import place
 from recipes.datasets import fashion_mnist
 from recipes.small_cnn import SmallCNN, accuracy
 

@@ -14,7 +14,7 @@ import torchvision
 from opacus.optimizers import DPOptimizer
 
 from lightning_unlearn.mechanisms.noise import describe_generator, new_key
-from lightning_unlearn.mechanisms.noisy_descent import NoisyDescent
+from lightning_unlearn.methods.anchored.noisy_descent import NoisyDescent
 
 
 def parameters_with_gradients(model, device):

@@ -4,25 +4,29 @@ Names are imported on first use, so that the accountant and the certificate need
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from lightning_unlearn import records
+from lightning_unlearn._old_paths import OldPaths
 
 if TYPE_CHECKING:
     from lightning_unlearn.data.request_files import read_ids as read_ids
     from lightning_unlearn.engine.callback import UnlearningCallback as UnlearningCallback
     from lightning_unlearn.engine.trainer import Trainer as Trainer
     from lightning_unlearn.errors import UnlearningError as UnlearningError
-    from lightning_unlearn.methods.certified_removal import CertifiedRemoval as CertifiedRemoval
-    from lightning_unlearn.methods.descent_to_delete import DescentToDelete as DescentToDelete
-    from lightning_unlearn.methods.ferrari import Ferrari as Ferrari
+    from lightning_unlearn.methods.anchored.noisy_finetune import NoisyFinetune as NoisyFinetune
+    from lightning_unlearn.methods.anchored.retrain import Retrain as Retrain
+    from lightning_unlearn.methods.ferrari.method import Ferrari as Ferrari
+    from lightning_unlearn.methods.heads.certified_removal import CertifiedRemoval as CertifiedRemoval
+    from lightning_unlearn.methods.heads.descent_to_delete import DescentToDelete as DescentToDelete
+    from lightning_unlearn.methods.heads.naive_bayes import NaiveBayes as NaiveBayes
+    from lightning_unlearn.methods.heads.nearest_centroid import NearestCentroid as NearestCentroid
+    from lightning_unlearn.methods.heads.newton import Newton as Newton
+    from lightning_unlearn.methods.heads.ridge import Ridge as Ridge
     from lightning_unlearn.methods.langevin import Langevin as Langevin
-    from lightning_unlearn.methods.naive_bayes import NaiveBayes as NaiveBayes
-    from lightning_unlearn.methods.nearest_centroid import NearestCentroid as NearestCentroid
-    from lightning_unlearn.methods.newton import Newton as Newton
-    from lightning_unlearn.methods.noisy_finetune import NoisyFinetune as NoisyFinetune
-    from lightning_unlearn.methods.private_training import PrivateTraining as PrivateTraining
-    from lightning_unlearn.methods.retrain import Retrain as Retrain
-    from lightning_unlearn.methods.ridge import Ridge as Ridge
-    from lightning_unlearn.methods.sisa import SISA as SISA
+    from lightning_unlearn.methods.private.private_training import PrivateTraining as PrivateTraining
+    from lightning_unlearn.methods.sharded.sisa import SISA as SISA
     from lightning_unlearn.modules.linear_probe import LinearProbe as LinearProbe
     from lightning_unlearn.modules.sharded import ShardedModule as ShardedModule
     from lightning_unlearn.modules.unlearnable import UnlearnableModule as UnlearnableModule
@@ -30,19 +34,19 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Certificate": "records.certificate",
-    "CertifiedRemoval": "methods.certified_removal",
-    "DescentToDelete": "methods.descent_to_delete",
-    "Ferrari": "methods.ferrari",
+    "CertifiedRemoval": "methods.heads.certified_removal",
+    "DescentToDelete": "methods.heads.descent_to_delete",
+    "Ferrari": "methods.ferrari.method",
     "Langevin": "methods.langevin",
     "LinearProbe": "modules.linear_probe",
-    "NaiveBayes": "methods.naive_bayes",
-    "NearestCentroid": "methods.nearest_centroid",
-    "Newton": "methods.newton",
-    "NoisyFinetune": "methods.noisy_finetune",
-    "PrivateTraining": "methods.private_training",
-    "Retrain": "methods.retrain",
-    "Ridge": "methods.ridge",
-    "SISA": "methods.sisa",
+    "NaiveBayes": "methods.heads.naive_bayes",
+    "NearestCentroid": "methods.heads.nearest_centroid",
+    "Newton": "methods.heads.newton",
+    "NoisyFinetune": "methods.anchored.noisy_finetune",
+    "PrivateTraining": "methods.private.private_training",
+    "Retrain": "methods.anchored.retrain",
+    "Ridge": "methods.heads.ridge",
+    "SISA": "methods.sharded.sisa",
     "ShardedModule": "modules.sharded",
     "Trainer": "engine.trainer",
     "UnlearnableModule": "modules.unlearnable",
@@ -51,6 +55,7 @@ _HOMES = {
     "read_ids": "data.request_files",
 }
 __all__ = list(_HOMES)
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:
@@ -61,3 +66,13 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def _digest_model(model: Any) -> str:
+    from lightning_unlearn.store.checkpoints import digest_of
+
+    return digest_of(model)
+
+
+records.digest_model = _digest_model
+sys.meta_path.append(OldPaths())

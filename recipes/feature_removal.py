@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_unlearn import Ferrari
-from lightning_unlearn.mechanisms.sensitivity import Feature, sensitivity
+from lightning_unlearn.methods.ferrari.sensitivity import Feature, sensitivity
 
 PICTURED = ("original", "Ferrari", "retrained")
 

@@ -21,7 +21,7 @@ from lightning_unlearn.audit.subject import Claimed, Predict, Subject
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.errors import UnlearningError, check_count, check_number
 from lightning_unlearn.records.ledger import now
-from lightning_unlearn.store.tensors import named_tensors
+from lightning_unlearn.store.state import named_tensors
 
 
 def audit(

@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from lightning_unlearn.engine.callback import UnlearningCallback
 from lightning_unlearn.engine.trainer import Trainer
 from lightning_unlearn.errors import UnlearningError
-from lightning_unlearn.methods.noisy_finetune import NoisyFinetune
-from lightning_unlearn.methods.retrain import Retrain
-from lightning_unlearn.methods.ridge import Ridge
+from lightning_unlearn.methods.anchored.noisy_finetune import NoisyFinetune
+from lightning_unlearn.methods.anchored.retrain import Retrain
+from lightning_unlearn.methods.heads.ridge import Ridge
 from lightning_unlearn.modules.linear_probe import LinearProbe
 from lightning_unlearn.modules.unlearnable import UnlearnableModule
 from lightning_unlearn.records.certificate import Certificate

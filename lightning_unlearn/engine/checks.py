@@ -19,7 +19,7 @@ from lightning_unlearn._lightning.host import has_comm_hook
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.engine.ranks import Ranks
 from lightning_unlearn.errors import UnlearningError
-from lightning_unlearn.store.tensors import named_tensors
+from lightning_unlearn.store.state import named_tensors
 
 # What the search for stray tensors does not enter: it is reset elsewhere, or is no part of a model.
 _CLOSED = (

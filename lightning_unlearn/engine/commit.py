@@ -4,7 +4,6 @@ import math
 import platform
 from collections.abc import Collection
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_unlearn import __version__
 from lightning_unlearn._lightning.host import model_hyperparameters
 from lightning_unlearn.accounting.bounds import find_bound
 from lightning_unlearn.engine.method import Method
@@ -24,7 +24,7 @@ from lightning_unlearn.records.idsets import NO_IDS, contains
 from lightning_unlearn.records.ledger import now
 from lightning_unlearn.store import checkpoints
 from lightning_unlearn.store.checkpoints import STAMP, Stamp
-from lightning_unlearn.store.tensors import Digests, named_tensors, plain_name, write_state
+from lightning_unlearn.store.state import Digests, named_tensors, plain_name, write_state
 
 
 def commit(method: Method, run: Run, outcome: Outcome, cost: dict[str, Any]) -> Certificate:
@@ -170,5 +170,5 @@ def _certificate(
 
 @cache
 def _versions() -> dict[str, str]:
-    libraries = {"lightning_unlearn": version("lightning-unlearn"), "lightning": lightning.__version__}
+    libraries = {"lightning_unlearn": __version__, "lightning": lightning.__version__}
     return libraries | {"torch": str(torch.__version__), "python": platform.python_version()}

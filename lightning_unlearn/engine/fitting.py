@@ -13,9 +13,9 @@ from lightning_unlearn._lightning import fit_loop, host
 from lightning_unlearn.data.ids import check_scheme
 from lightning_unlearn.data.rows import why_opaque
 from lightning_unlearn.engine import locate
+from lightning_unlearn.engine.attributes import plain_numbers
 from lightning_unlearn.engine.checks import ranks_of
 from lightning_unlearn.engine.commit import finish
-from lightning_unlearn.engine.coverage import plain_numbers
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.engine.positions import SAME_ORDER, in_known_order
@@ -26,7 +26,7 @@ from lightning_unlearn.records.history import Facts, History
 from lightning_unlearn.records.idsets import Counts, Ids, merge, name_some, tally, without
 from lightning_unlearn.records.lineage import Lineage
 from lightning_unlearn.store.checkpoints import Stamp, set_stamp
-from lightning_unlearn.store.tensors import Digests, named_modules
+from lightning_unlearn.store.state import Digests, named_modules
 
 
 class Fitting:

@@ -12,7 +12,7 @@ from lightning_unlearn.data.ids import Roots
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.history import History
 from lightning_unlearn.records.idsets import Ids, union, without
-from lightning_unlearn.store.tensors import digest
+from lightning_unlearn.store.state import digest
 
 SAME_ORDER = "Rows are known by position, and each data set given since the first fit has them in the same order."
 _COMPARED = 32

@@ -22,7 +22,6 @@ from lightning_unlearn.engine.forget_ids import forget_ids, listed_ids
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.engine.run import Run
-from lightning_unlearn.engine.scrub import scrub_model
 from lightning_unlearn.engine.stamping import record_checkpoint
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.certificate import Certificate
@@ -30,7 +29,7 @@ from lightning_unlearn.records.history import Facts, History
 from lightning_unlearn.records.idsets import NO_IDS, Ids, contains, merge, name_some, tally, union, without
 from lightning_unlearn.records.lineage import Lineage
 from lightning_unlearn.store.checkpoints import Stamp
-from lightning_unlearn.store.tensors import Digests, named_tensors
+from lightning_unlearn.store.state import Digests, named_tensors, scrub_model
 
 
 @dataclass

@@ -18,7 +18,7 @@ from lightning_unlearn.mechanisms.noise import new_key
 from lightning_unlearn.records.history import History
 from lightning_unlearn.records.idsets import NO_IDS, Ids
 from lightning_unlearn.records.lineage import Lineage
-from lightning_unlearn.store.tensors import Digests
+from lightning_unlearn.store.state import Digests
 
 
 @dataclass

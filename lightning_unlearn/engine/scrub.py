@@ -1,10 +1,9 @@
-"""What is left of the old model beside its weights, and must go."""
+"""What a Trainer keeps of the old model, and must drop."""
 
 from pathlib import Path
 
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
-from torchmetrics import Metric
 
 from lightning_unlearn._lightning.callbacks import forget_old_model
 
@@ -12,14 +11,6 @@ from lightning_unlearn._lightning.callbacks import forget_old_model
 def held_optimizers(model: LightningModule) -> list[Optimizer]:
     """The optimizers that the module keeps as attributes."""
     return [value for value in vars(model).values() if isinstance(value, Optimizer)]
-
-
-def scrub_model(model: LightningModule) -> None:
-    """Drop gradients and running metrics. This comes before the certificate, since metrics may be buffers."""
-    model.zero_grad(set_to_none=True)
-    for module in model.modules():
-        if isinstance(module, Metric):
-            module.reset()
 
 
 def scrub_trainer(trainer: Trainer, model: LightningModule, clean: Path) -> None:

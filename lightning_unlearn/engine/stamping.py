@@ -15,7 +15,7 @@ from lightning_unlearn._lightning.checkpoint_io import Watcher
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.records.lineage import Lineage
 from lightning_unlearn.store.checkpoints import STAMP, Stamp, lineage_of
-from lightning_unlearn.store.tensors import Digests, combine, digest_each
+from lightning_unlearn.store.state import Digests, combine, digest_each
 
 
 @dataclass

@@ -13,13 +13,13 @@ from lightning_unlearn.engine.checks import check_strategy, method_of, refuse_ol
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.request import Arguments, Request
 from lightning_unlearn.engine.scrub import scrub_trainer
-from lightning_unlearn.engine.snapshot import Snapshot
 from lightning_unlearn.engine.stamping import Stamper
 from lightning_unlearn.engine.workers import serve_in_workers
 from lightning_unlearn.errors import UnlearningError, explained
 from lightning_unlearn.records.certificate import Certificate
 from lightning_unlearn.records.lineage import Lineage
 from lightning_unlearn.store.checkpoints import set_stamp
+from lightning_unlearn.store.state import Snapshot
 
 
 class Trainer(pl.Trainer):

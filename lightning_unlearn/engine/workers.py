@@ -8,13 +8,12 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_unlearn._lightning import host
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.engine.request import Arguments, Request, Result
-from lightning_unlearn.engine.scrub import scrub_model
 from lightning_unlearn.errors import UnlearningError, explained
 from lightning_unlearn.records.certificate import Certificate
 from lightning_unlearn.records.files import atomic_write
 from lightning_unlearn.store import checkpoints
 from lightning_unlearn.store.checkpoints import STAMP, Stamp
-from lightning_unlearn.store.tensors import named_state, named_tensors, write_state
+from lightning_unlearn.store.state import named_state, named_tensors, scrub_model, write_state
 
 
 def serve_in_workers(method: Method, trainer: Trainer, model: LightningModule, arguments: Arguments) -> Result:

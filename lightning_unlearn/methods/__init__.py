@@ -1,1 +1,1 @@
-"""One file for each unlearning method."""
+"""One folder for each family of methods. No family imports another."""

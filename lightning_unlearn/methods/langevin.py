@@ -11,9 +11,9 @@ from lightning_unlearn.data.ids import IdSource
 from lightning_unlearn.engine.callback import UnlearningCallback
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.engine.run import Outcome, Run
-from lightning_unlearn.methods.langevin_convex import ConvexChain
-from lightning_unlearn.methods.langevin_network import DeclaredChain, NetworkChain, SampledChain
-from lightning_unlearn.methods.langevin_options import Options
+from lightning_unlearn.mechanisms.langevin_options import Options
+from lightning_unlearn.methods.heads.langevin_convex import ConvexChain
+from lightning_unlearn.methods.private.langevin_network import DeclaredChain, NetworkChain, SampledChain
 from lightning_unlearn.modules.linear_probe import LinearProbe
 
 _TRAITS = ("own_loop", "atomic_fit", "syncs_gradients", "reads_retained", "reads_weights")

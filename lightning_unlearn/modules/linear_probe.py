@@ -21,7 +21,7 @@ from lightning_unlearn.modules.linear_head import Form, LinearHead
 from lightning_unlearn.modules.unlearnable import MakeOptimizer
 from lightning_unlearn.store.backbones import complete
 from lightning_unlearn.store.checkpoints import Stamp, set_stamp
-from lightning_unlearn.store.tensors import named_state
+from lightning_unlearn.store.state import named_state
 
 _LOADING: ContextVar[Any] = ContextVar("loading", default=None)  # Lightning does not tell the hook which file it is
 

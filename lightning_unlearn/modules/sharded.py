@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from lightning_unlearn.errors import UnlearningError, check_count, first_few
 from lightning_unlearn.modules.batches import Output, Unpack, apply_model, inputs_of, unpack_pair
 from lightning_unlearn.store.checkpoints import Stamp, set_stamp
-from lightning_unlearn.store.tensors import named_state, named_tensors
+from lightning_unlearn.store.state import named_state, named_tensors
 
 AGGREGATES = ("probabilities", "vote", "mean")
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from lightning_unlearn import records
 from lightning_unlearn.accounting.bounds import find_bound
 from lightning_unlearn.errors import UnlearningError, check_count
 from lightning_unlearn.records.files import atomic_write
@@ -110,14 +111,11 @@ class Certificate:
             UnlearningError: on any mismatch.
         """
         self._verify_claim()
-        if model is not None:
-            from lightning_unlearn.store.checkpoints import digest_of
-
-            if digest_of(model) != self.model_digest:
-                raise UnlearningError(
-                    "The model's digest differs from the certificate's. This is another model, or it was trained, "
-                    "cast or edited after the certificate was issued."
-                )
+        if model is not None and records.digest_model(model) != self.model_digest:
+            raise UnlearningError(
+                "The model's digest differs from the certificate's. This is another model, or it was trained, "
+                "cast or edited after the certificate was issued."
+            )
 
     def _verify_claim(self) -> None:
         bound = find_bound(self.parameters.get("bound"))

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.store.checkpoints import STAMP, load
-from lightning_unlearn.store.tensors import digest_each, plain_name
+from lightning_unlearn.store.state import digest_each, plain_name
 
 BACKBONE_FILE = "backbone.pt"  # in a lineage's state folder
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.files import atomic_write
-from lightning_unlearn.store.tensors import Digests, combine, digest_each, plain_name
+from lightning_unlearn.store.state import Digests, combine, digest_each, plain_name
 
 FORMAT_VERSION = 1
 STAMP = "lightning_unlearn"  # the key in a checkpoint, and the attribute on a model

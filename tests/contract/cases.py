@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 import lightning_unlearn as lu
-from tests.heads.runs import people_probe
+from tests.methods.heads.runs import people_probe
 from tests.support import Net
 
 

@@ -1,0 +1,1 @@
+"""`Retrain` and `NoisyFinetune`, which need no preparation because they start over from an anchor."""

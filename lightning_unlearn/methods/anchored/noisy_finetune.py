@@ -1,0 +1,118 @@
+"""Noisy fine-tuning with gradient clipping (Koloskova et al., 2025), for any model."""
+
+import math
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+
+from lightning_unlearn.accounting.schedule import Schedule, calibrate
+from lightning_unlearn.data.ids import IdSource
+from lightning_unlearn.engine.run import Outcome, Run
+from lightning_unlearn.errors import UnlearningError, check_count, check_number
+from lightning_unlearn.mechanisms.noise import describe_generator
+from lightning_unlearn.methods.anchored.anchors import Anchor, noise_level
+from lightning_unlearn.methods.anchored.base import AnchoredMethod, Start
+from lightning_unlearn.methods.anchored.noisy_descent import check_resolution
+from lightning_unlearn.methods.anchored.noisy_steps import take_noisy_steps
+from lightning_unlearn.methods.anchored.training import train
+
+
+class NoisyFinetune(AnchoredMethod):
+    """Certifies a model that was trained with no preparation. It saves no training against `Retrain`.
+
+    With θ measured from the anchor, it clips θ to `model_clip`, takes T steps of
+    θ ← θ − η (clip(g, C_g) + λθ) + sZ on retained rows, and then recovers by ordinary training on them.
+    Whatever is left at `None` is solved for.
+
+    Args:
+        epsilon: With `delta`, the guarantee.
+        steps: T.
+        noise_scale: s, the standard deviation of one step's noise in each weight.
+        model_clip: C₀.
+        grad_clip: C_g.
+        lr: η.
+        weight_decay: λ.
+        anchor: A point that never saw the data: "fresh", "zero", "initial", or a factory, module or state dict.
+        public: Glob patterns, or "frozen", for the tensors that never saw the data. They are left alone.
+        recovery_epochs: By default the Trainer's own budget.
+        noise_seed: For tests. Whoever knows it can remove the noise, so it is listed as an assumption.
+    """
+
+    def __init__(
+        self,
+        *,
+        epsilon: float,
+        delta: float,
+        steps: int | None = None,
+        noise_scale: float | None = None,
+        model_clip: float | None = None,
+        grad_clip: float | None = None,
+        lr: float | None = None,
+        weight_decay: float = 0.0,
+        anchor: Anchor = "fresh",
+        public: str | Iterable[str] = (),
+        recovery_epochs: int | None = None,
+        noise_seed: int | None = None,
+        dirpath: str | os.PathLike[str] | None = None,
+        ids: IdSource = None,
+        purge_checkpoints: bool = False,
+    ) -> None:
+        super().__init__(anchor=anchor, public=public, dirpath=dirpath, ids=ids, purge_checkpoints=purge_checkpoints)
+        self.epsilon, self.delta = check_number("epsilon", epsilon), check_number("delta", delta, below=1)
+        self.recovery_epochs = recovery_epochs
+        self.noise_seed = noise_seed
+        for name, count in (("recovery_epochs", recovery_epochs), ("noise_seed", noise_seed)):
+            if count is not None:
+                check_count(name, count, least=0)
+        self._calibrate = partial(
+            calibrate,
+            self.epsilon,
+            self.delta,
+            steps=steps,
+            noise_scale=noise_scale,
+            model_clip=model_clip,
+            grad_clip=grad_clip,
+            lr=lr,
+            weight_decay=weight_decay,
+        )
+        with suppress(UnlearningError):  # a bad value fails here, and an unreachable ε when it is asked for
+            self._calibrate(noise_level=1.0)
+
+    def check(self, run: Run) -> tuple[Start, Schedule]:
+        if not run.model.automatic_optimization:
+            raise UnlearningError(
+                "NoisyFinetune must take the optimizer steps itself, but this module uses manual optimisation. Wrap "
+                "the network in `UnlearnableModule`, or use Retrain."
+            )
+        if self.recovery_epochs is None:
+            self.require_budget(run, ", or set `recovery_epochs`")
+        start = self.find_start(run)
+        anchor = [start.values[name] for name in start.coverage.parameters]
+        schedule = self._calibrate(noise_level=noise_level(anchor))
+        check_resolution(anchor, **asdict(schedule))
+        return start, schedule
+
+    def forget(self, run: Run, plan: tuple[Start, Schedule]) -> Outcome:
+        start, schedule = plan
+        non_finite = take_noisy_steps(run, start, schedule, run.noise_key(self.noise_seed))
+        recovery_steps = 0 if self.recovery_epochs == 0 else train(run, start.coverage.public, self.recovery_epochs)
+        size = sum(start.values[name].numel() for name in start.coverage.parameters)
+        return Outcome(
+            parameters={
+                "bound": "gradient_clipping",
+                **asdict(schedule),
+                "anchor": start.kind,
+                "generator": describe_generator(run.device),
+                "surviving_signal": schedule.mu / (2 * math.sqrt(size)),  # of the old model, against the noise
+            },
+            reference=(
+                f"The same clipping toward {start.description}, noisy steps and recovery, started from a model that "
+                "was trained on the retained rows alone."
+            ),
+            epsilon=self.epsilon,
+            delta=self.delta,
+            # Nested, so that it reaches the ledger and no logger: it is computed from the noisy iterates.
+            cost={"training_steps": schedule.steps + recovery_steps, "notes": {"non_finite_gradients": non_finite}},
+        )

@@ -1,0 +1,46 @@
+"""Training again without the forgotten rows: the baseline."""
+
+import os
+from collections.abc import Iterable
+
+from lightning_unlearn.data.ids import IdSource
+from lightning_unlearn.engine.run import Outcome, Run
+from lightning_unlearn.methods.anchored.anchors import Anchor
+from lightning_unlearn.methods.anchored.base import AnchoredMethod, Start
+from lightning_unlearn.methods.anchored.training import train
+from lightning_unlearn.store.state import write_state
+
+
+class Retrain(AnchoredMethod):
+    """Exact, for any model, at the cost of a training. It can take over any other method's lineage.
+
+    Args:
+        anchor: Where training starts: "fresh", "zero", "initial", or a factory, module or state dict.
+        public: Glob patterns, or "frozen", for the tensors that never saw the data. They are left alone.
+    """
+
+    reads_weights = False
+
+    def __init__(
+        self,
+        *,
+        anchor: Anchor = "fresh",
+        public: str | Iterable[str] = (),
+        dirpath: str | os.PathLike[str] | None = None,
+        ids: IdSource = None,
+        purge_checkpoints: bool = False,
+    ) -> None:
+        super().__init__(anchor=anchor, public=public, dirpath=dirpath, ids=ids, purge_checkpoints=purge_checkpoints)
+
+    def check(self, run: Run) -> Start:
+        self.require_budget(run)
+        return self.find_start(run)
+
+    def forget(self, run: Run, plan: Start) -> Outcome:
+        write_state(run.model, plan.values)
+        steps = train(run, plan.coverage.public)
+        return Outcome(
+            parameters={"bound": "exact", "anchor": plan.kind},
+            reference=f"Training from {plan.description} on the retained rows alone.",
+            cost={"training_steps": steps},
+        )

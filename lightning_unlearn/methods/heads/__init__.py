@@ -1,0 +1,1 @@
+"""The heads of a `LinearProbe`, their feature cache and their solvers."""

@@ -1,0 +1,54 @@
+"""The driver of heads that are a function of integer sums over the rows."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.methods.heads.base import HeadMethod
+from lightning_unlearn.methods.heads.summaries import Sums, Terms, accumulate, check_capacity
+from lightning_unlearn.methods.heads.task import Release, Task
+from lightning_unlearn.store.checkpoints import check_intact
+
+ABSENT = -1e30  # the log-prior of a class without rows; finite, so that losses are too
+EXACT: dict[str, Any] = {"bound": "exact"}
+REFERENCE = "A fit on the cached features of the retained rows, bit for bit."
+
+
+class SummedHead(HeadMethod):
+    """Adds each new row's terms to the sums, subtracts each forgotten row's, and solves.
+
+    Attributes:
+        least_outputs: The least `num_classes` that the method can work with.
+    """
+
+    least_outputs = 2
+
+    @abstractmethod
+    def terms(self, features: Tensor, targets: Tensor, outputs: int) -> Terms:
+        """A block's share of each sum, in whole numbers."""
+
+    @abstractmethod
+    def solve(self, sums: Sums, outputs: int) -> Release:
+        """The head, from the sums alone, which it must leave as they are."""
+
+    def check_head(self, outputs: int, rows: int) -> None:
+        if outputs < self.least_outputs:
+            raise UnlearningError(f"{self.name} needs one output for each class. For two, set `num_classes=2`.")
+        check_capacity(rows)
+
+    def fit_head(self, task: Task) -> Release:
+        def terms(features: Tensor, targets: Tensor) -> Terms:
+            return self.terms(features, targets, task.outputs)
+
+        if task.files:
+            check_intact(task.files["sums"])  # a wrong bit in the sums would go unnoticed in the head
+        sums = task.load("sums", on_device=False) if task.files else {}
+        accumulate(sums, task.removed, terms, sign=-1)
+        accumulate(sums, task.added, terms)
+        return replace(self.solve(sums, task.outputs), keep={"sums": sums})
+
+    def unlearn_head(self, task: Task) -> Release:
+        return self.fit_head(task)

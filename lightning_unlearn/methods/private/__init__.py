@@ -1,0 +1,1 @@
+"""Chains of DP-SGD steps: `PrivateTraining`, and `Langevin` on a network."""

@@ -1,0 +1,90 @@
+"""The driver of private chains whose optimizer is the library's own, so that a request can take further steps."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from lightning.pytorch import LightningModule
+
+from lightning_unlearn._lightning.descent import own_optimizer, run_steps
+from lightning_unlearn._lightning.shadows import shadowed
+from lightning_unlearn.accounting.sampled import epoch_steps
+from lightning_unlearn.engine.attributes import check_attributes
+from lightning_unlearn.engine.modes import training_mode
+from lightning_unlearn.engine.run import Run
+from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.methods.private.base import PrivateMethod
+from lightning_unlearn.methods.private.chain import Chain
+from lightning_unlearn.methods.private.checks import check_rows, check_training
+from lightning_unlearn.methods.private.private_gradient import ProjectedDescent
+from lightning_unlearn.store.state import Digests, named_tensors
+
+
+class DescentMethod(PrivateMethod):
+    """Steps with `ProjectedDescent`, at the `lr`, `weight_decay` and `radius` in its chain's settings.
+
+    Attributes:
+        full_batch: A step accumulates all the rows, so an epoch is one step.
+    """
+
+    full_batch = False
+    _stack: ExitStack | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_stack": None}
+
+    def take_over(self, model: LightningModule, stack: ExitStack) -> None:
+        """Replace the module's optimizer, from a fit's `setup` until `stack` is closed."""
+        self._stack = stack
+        stack.enter_context(own_optimizer(model, lambda: ProjectedDescent(model.parameters())))
+
+    def check_fit(self, run: Run) -> None:
+        if self.full_batch and self._stack is not None:
+            limit = run.trainer.limit_train_batches
+            if isinstance(limit, int) or limit < 1:
+                raise UnlearningError("With declared constants each step reads all rows. Remove `limit_train_batches`.")
+            self._stack.enter_context(shadowed(run.trainer, accumulate_grad_batches=self._groups(run, 1.0)))
+        super().check_fit(run)
+
+    def begin_fit(self, run: Run) -> None:
+        (optimizer,) = run.trainer.optimizers
+        if not isinstance(optimizer, ProjectedDescent):
+            raise UnlearningError(f"{self.name} steps by itself, but a callback has put in {type(optimizer).__name__}.")
+        _configure(optimizer, self._current.chain)
+        super().begin_fit(run)
+
+    def check_replay(self, run: Run) -> None:
+        """Refuse a request whose steps could not be taken, or that would leave a copy of the old weights behind."""
+        check_rows(run)
+        shapes: set[object] = {p.shape for p in run.model.parameters() if p.requires_grad and p.ndim > 1}
+        run.ranks.together(lambda: check_attributes(run, shapes))
+        with training_mode(run, ()):
+            check_training(run.trainer, run.model)
+
+    def replay(self, run: Run, chain: Chain, retained: int, steps: int) -> None:
+        """Take exactly that many steps on the retained rows, with fresh batches and noise."""
+        if not steps:
+            return
+        model, groups = run.model, self._groups(run, chain.sampling.sample_rate)
+        walk = self.walk(run, chain, retained, Digests.of(model).weights, durable=False)
+        with (
+            training_mode(run, ()),
+            own_optimizer(model, lambda: _configure(ProjectedDescent(model.parameters()), chain)),
+        ):
+            try:
+                run_steps(run.trainer, model, run.lineage.scratch, walk.new_loader(steps, groups), walk, groups)
+            finally:
+                walk.release_model()
+        if not all(run.ranks.gather(walk.steps == steps)):
+            raise UnlearningError(f"Only {walk.steps:,} of {steps:,} steps ran, so no certificate is issued.")
+        run.ranks.broadcast_(named_tensors(model).values())
+        run.ranks.together(lambda: walk.record(snapshot=False))
+
+    def _groups(self, run: Run, rate: float) -> int:
+        """Into how many batches a step is cut, so that each is about as large as the loader's."""
+        rows = check_rows(run)
+        return epoch_steps(max(round(rate * len(rows)), 1), run.ranks.broadcast(rows.batch_size or 1) * run.ranks.size)
+
+
+def _configure(optimizer: ProjectedDescent, chain: Chain) -> ProjectedDescent:
+    optimizer.configure(**{name: chain.settings[name] for name in ("lr", "weight_decay", "radius")})
+    return optimizer

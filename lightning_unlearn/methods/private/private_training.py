@@ -1,0 +1,105 @@
+"""DP-SGD, whose model needs no change to forget a few rows."""
+
+import os
+import warnings
+
+from lightning_unlearn.accounting.sampled import SampledGaussian, capacity
+from lightning_unlearn.accounting.search import rounded_up
+from lightning_unlearn.data.ids import IdSource
+from lightning_unlearn.engine.run import Outcome, Run
+from lightning_unlearn.errors import UnlearningError, check_count, check_number
+from lightning_unlearn.methods.private.base import PrivateMethod
+from lightning_unlearn.methods.private.chain import Chain
+from lightning_unlearn.methods.private.steps import Sampling
+
+
+class PrivateTraining(PrivateMethod):
+    """Trains with the module's own optimizer on Poisson batches, with each row's gradient clipped and noise added.
+
+    `unlearn` then certifies the model as it stands, until the forgotten rows together would exceed the budget.
+
+    Args:
+        epsilon: With `delta`, the guarantee for all forgotten rows together.
+        grad_clip: C, the norm that each row's gradient is clipped to.
+        max_forget: The rows, over all requests, that the noise is calibrated for.
+        total_steps: The steps that it is calibrated for, if later fits will add to those of the first.
+        noise_seed: For tests. It is listed on the certificate.
+    """
+
+    reads_retained = False
+
+    def __init__(
+        self,
+        *,
+        epsilon: float,
+        delta: float,
+        grad_clip: float = 1.0,
+        max_forget: int = 1,
+        total_steps: int | None = None,
+        noise_seed: int | None = None,
+        dirpath: str | os.PathLike[str] | None = None,
+        ids: IdSource = None,
+        purge_checkpoints: bool = False,
+    ) -> None:
+        super().__init__(
+            epsilon=epsilon,
+            delta=delta,
+            noise_seed=noise_seed,
+            dirpath=dirpath,
+            ids=ids,
+            purge_checkpoints=purge_checkpoints,
+        )
+        self.grad_clip = check_number("grad_clip", grad_clip)
+        self.max_forget = check_count("max_forget", max_forget)
+        self.total_steps = None if total_steps is None else check_count("total_steps", total_steps)
+
+    def new_chain(self, rows: int, steps_per_epoch: int, steps: int) -> Chain:
+        if self.max_forget >= rows:
+            raise UnlearningError(f"`max_forget` is {self.max_forget:,}, but it must be below the {rows:,} rows.")
+        rate, planned = 1 / steps_per_epoch, max(steps, self.total_steps or 0)
+        run = SampledGaussian(rate, [(planned, self.max_forget)])
+        sigma = run.noise_multiplier(epsilon=self.epsilon, delta=self.delta)
+        return Chain(
+            Sampling(rate, rate * rows, self.grad_clip, sigma), steps_per_epoch, steps, {"calibrated": planned}
+        )
+
+    def check_chain(self, chain: Chain, rows: int) -> None:
+        if self.grad_clip != chain.sampling.grad_clip:
+            raise UnlearningError(f"Training began with grad_clip={chain.sampling.grad_clip:g}, which stays fixed.")
+
+    def foresee(self, chain: Chain, end: int) -> None:
+        if end > chain.settings["calibrated"]:
+            warnings.warn(
+                f"The noise was calibrated for {chain.settings['calibrated']:,} steps, and this fit goes on to "
+                f"{end:,}. Then epsilon={self.epsilon:g} may cover only {self._capacity(chain, end):,} rows in all. To "
+                "plan for several fits, give the first one `total_steps`.",
+                stacklevel=2,
+            )
+
+    def check(self, run: Run) -> tuple[Chain, int]:
+        chain, retained = self.stored_chain(run)
+        reached = self.exposure(chain, retained).epsilon(
+            delta=self.delta, noise_multiplier=chain.sampling.noise_multiplier
+        )
+        if reached > self.epsilon:
+            raise UnlearningError(
+                f"With this request, {chain.stretches[0][1] - retained:,} rows are forgotten. The {chain.steps:,} "
+                f"steps of training certify them at epsilon={rounded_up(reached)}, and the budget of "
+                f"epsilon={self.epsilon:g} at delta={self.delta:g} covers {self._capacity(chain, chain.steps):,} rows. "
+                "Ask again with the larger `epsilon`, or let `Retrain` take over."
+            )
+        self.check_latest(run, chain)
+        return chain, retained
+
+    def forget(self, run: Run, plan: tuple[Chain, int]) -> Outcome:
+        chain, retained = plan
+        self.restore(run, chain, None if self.in_hand(run, chain) else chain.snapshots[-1])
+        parameters, reference = self.sampled_claim(run, chain, retained)
+        sampling = chain.sampling
+        noise_scale = sampling.noise_multiplier * sampling.grad_clip / sampling.normaliser
+        parameters |= {"steps": chain.steps - chain.idle, "noise_scale": noise_scale}
+        return self.outcome(run, chain, parameters, reference, steps=0)
+
+    def _capacity(self, chain: Chain, steps: int) -> int:
+        budget = {"epsilon": self.epsilon, "delta": self.delta, "noise_multiplier": chain.sampling.noise_multiplier}
+        return capacity(chain.sampling.sample_rate, steps, chain.stretches[0][1], **budget)

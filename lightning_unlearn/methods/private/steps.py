@@ -1,0 +1,143 @@
+"""Makes the steps of a Lightning loop those of DP-SGD, and stops a loop that strays from them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_unlearn.engine.ranks import Ranks
+from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.methods.private.poisson import PoissonLoader
+from lightning_unlearn.methods.private.private_gradient import PrivateGradient
+from lightning_unlearn.methods.private.row_probe import probe_training_step
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """One step: rows are drawn with chance q, and the optimizer gets (Σ clip(gᵢ, C) + σC·Z) / `normaliser`."""
+
+    sample_rate: float
+    normaliser: float
+    grad_clip: float
+    noise_multiplier: float
+
+
+class PrivateSteps(Callback):
+    """It belongs first among the callbacks, so that the others see only the noised gradient when the optimizer steps.
+
+    Attributes:
+        loader: The one that the loop reads.
+        steps: How many gradients were released.
+    """
+
+    loader: PoissonLoader
+
+    def __init__(self, sampling: Sampling, ranks: Ranks, key: bytes) -> None:
+        self.steps = 0
+        self._sampling, self._ranks, self._key = sampling, ranks, key
+        self._gradient: PrivateGradient | None = None
+        self._covered: set[torch.Tensor] = set()
+        self._batches = 0  # since the last step
+        self._reported = 0
+        self._first_step: int | None = None
+
+    def before_steps(self) -> None:
+        """The first batch is about to be read."""
+
+    def after_step(self) -> None:
+        """The weights have moved."""
+
+    def in_step(self, trainer: Trainer) -> bool:
+        """Whether every step that the Trainer has taken was one of these."""
+        return self._first_step is None or trainer.global_step - self._first_step <= self.steps
+
+    def release_model(self) -> None:
+        """Take the hooks off the model."""
+        if self._gradient is not None:
+            self._gradient.rows.remove()
+        self._gradient = None
+
+    def close(self, trainer: Trainer) -> None:
+        """Release the model, and take this callback off the Trainer."""
+        self.release_model()
+        trainer.callbacks = [other for other in trainer.callbacks if other is not self]  # type: ignore[attr-defined]
+
+    @property
+    def _open(self) -> PrivateGradient:
+        if self._gradient is None:
+            raise UnlearningError("A backward pass or an optimizer step came from outside Lightning's training loop.")
+        return self._gradient
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._batches:  # an epoch was left in mid-step, and its rows could be drawn again for the same step
+            self._open.clear()
+            self._batches = 0
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._gradient is None:  # as late as this, the module has set up what its `training_step` needs
+            self._attach(trainer, pl_module)
+        self._batches += 1
+        if not self.loader.claim():
+            raise UnlearningError(
+                "Training is not reading its Poisson batches one at a time, so the accounting would not hold. Remove "
+                "whatever replaces or prefetches the Trainer's training data."
+            )
+        if not trainer.accumulate_grad_batches == self.loader.sampler.groups >= self._batches:
+            raise UnlearningError(
+                "The number of batches in a step has changed, and with it each row's chance to be drawn. Keep "
+                "`accumulate_grad_batches` constant, and let the optimizer step when Lightning asks."
+            )
+        self._open.rows.expect(self.loader.size)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        self._open.rows.expect(self.loader.size)  # drops any backward pass that `training_step` took by itself
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open.collect(scale=self.loader.size * trainer.accumulate_grad_batches)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        if not self._batches:
+            raise UnlearningError(
+                f"{type(optimizer).__name__} takes more than one gradient of a batch, and only one is accounted for. "
+                "Use an optimizer such as SGD or Adam."
+            )
+        for group in optimizer.param_groups:
+            if any(tensor.grad is not None and tensor not in self._covered for tensor in group["params"]):
+                raise UnlearningError(
+                    "The optimizer holds a parameter that was frozen, or not part of the module, when training began. "
+                    "Its gradient has no clip and no noise. Decide what is trainable before `fit`."
+                )
+        self._open.release(self._ranks.sum_)
+        self._batches = 0
+        self.steps += 1
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._open.rows.expect(0)
+        if not self.in_step(trainer):
+            raise UnlearningError(
+                "The module's `optimizer_step` went around Lightning's optimizer, so the gradient had no noise. Call "
+                "`optimizer.step(closure=optimizer_closure)` there, and start again from fresh weights."
+            )
+        if self._reported < self.steps:
+            self._reported = self.steps
+            self.after_step()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.release_model()
+
+    def _attach(self, trainer: Trainer, model: LightningModule) -> None:
+        sampling = self._sampling
+        self._gradient = gradient = PrivateGradient(
+            model,
+            clip=sampling.grad_clip,
+            noise_multiplier=sampling.noise_multiplier,
+            normaliser=sampling.normaliser,
+            key=self._key,
+        )
+        self._covered = set(gradient.rows.parameters.values())
+        self._first_step = trainer.global_step
+        self._ranks.together(self.before_steps)
+        self._ranks.together(lambda: probe_training_step(trainer, model, self.loader.rows, gradient.rows))

@@ -1,0 +1,186 @@
+"""Sharded, isolated, sliced and aggregated training (Bourtoule et al., 2021)."""
+
+import os
+import warnings
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_unlearn.data.ids import IdSource
+from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.engine.callback import UnlearningCallback
+from lightning_unlearn.engine.run import Outcome, Run
+from lightning_unlearn.errors import UnlearningError, check_count, first_few
+from lightning_unlearn.methods.sharded.placement import Layout, Likelihood, check_likelihood
+from lightning_unlearn.methods.sharded.recipe import Budget, Recipe, changes, refuse_weight_callbacks
+from lightning_unlearn.methods.sharded.replay import Replay, sharded, usable_threads
+from lightning_unlearn.methods.sharded.trainer import StageTrainer
+from lightning_unlearn.records.history import History
+from lightning_unlearn.records.idsets import Ids, name_some, without
+from lightning_unlearn.store.state import digest
+
+
+class SISA(UnlearningCallback):
+    """Exact unlearning for a `ShardedModule`, by replaying only the stages that saw the forgotten rows.
+
+    Each member trains on its own shard, in P stages: stage p reads slices 1 to p, and is saved. A row's place depends
+    on its id and the seed alone, and a stage on the seed, the stage before and its own rows. So `fit` and a request do
+    the same thing: they run the stages that the folder lacks for the rows in hand.
+
+    Args:
+        slices: P, the slices of each shard.
+        seed: Of the rows' places, the members' starts, the batches and the augmentation.
+        likelihood: How likely each id is to be withdrawn, from 0 to 1: a mapping, in which a missing id counts as 0,
+            or a function of the id as text. Likely leavers go to the last slices, which are the cheapest to replay.
+        threads: The threads of a stage on the CPU, whose number changes the rounding. By default, as many as one
+            process would have had in the first `fit`, however many ranks there are.
+    """
+
+    prepared = True
+    own_loop = True
+    atomic_fit = True  # the rows and the recipe are recorded together, before the first stage
+
+    def __init__(
+        self,
+        *,
+        slices: int = 1,
+        seed: int = 0,
+        likelihood: Likelihood = None,
+        threads: int | None = None,
+        dirpath: str | os.PathLike[str] | None = None,
+        ids: IdSource = None,
+        purge_checkpoints: bool = False,
+    ) -> None:
+        super().__init__(dirpath=dirpath, ids=ids, purge_checkpoints=purge_checkpoints)
+        check_likelihood(likelihood)
+        self.slices = check_count("slices", slices)
+        self.seed = check_count("seed", seed, least=0)
+        self.likelihood = likelihood
+        self.threads = None if threads is None else check_count("threads", threads)
+        self._undivided_threads = torch.get_num_threads()  # a launcher is yet to divide the cores among the ranks
+        self._plan: Replay | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_plan": None}
+
+    def bind(self, model: object) -> None:
+        sharded(model)
+
+    def check_fit(self, run: Run) -> None:
+        refuse_weight_callbacks(run.trainer)
+        run.require_shared_folder()
+        self._plan = run.ranks.together(lambda: self._plan_fit(run))
+
+    def train(self, run: Run) -> None:
+        replay, self._plan = self._plan, None
+        assert replay is not None
+        run.save_state(replay.recipe.state())
+        replay.run_missing_stages(prefix="")
+        run.ranks.on_zero(replay.delete_unused)
+        for sentence in replay.caveats():
+            warnings.warn(sentence, stacklevel=1)
+
+    def untouched(self, model: object) -> list[str]:
+        return sharded(model).public_names()
+
+    def check(self, run: Run) -> Replay:
+        run.require_shared_folder()
+        return run.ranks.together(lambda: self._plan_request(run))
+
+    def forget(self, run: Run, plan: Replay) -> Outcome:
+        cost = plan.run_missing_stages(prefix="unlearn/")
+        caveats = plan.caveats()
+        run.assumptions += [
+            "The factory makes members that have never seen the data, and a member learns from its batches alone.",
+            "A member draws its random numbers from the global generators, or from seeded ones.",
+            "The members' code, the data set's code and the retained rows are as they were in `fit`.",
+            *caveats,
+        ]
+        model = sharded(run.model)
+        if model.public_names():
+            run.assumptions.append("The frozen network that the members share has never seen the data.")
+        if outside := [n for n in run.before.each if n.partition(".")[0] not in ("members", "backbone", "active")]:
+            run.assumptions.append(f"No stage trains {first_few(outside)}, which were not fitted on the data either.")
+        if self.likelihood is not None:
+            run.assumptions.append("No id's `likelihood` was worked out from other ids' rows.")
+        settings = plan.recipe.layout | asdict(plan.recipe.budget) | {"threads": plan.threads_used()}
+        return Outcome(
+            parameters={"bound": "exact", **settings, "bit_identical": not caveats},
+            reference="A fresh SISA fit on the retained rows, with the same seed and settings.",
+            obsolete=run.ranks.on_zero(plan.unused),
+            cost=cost,
+        )
+
+    def _plan_fit(self, run: Run) -> Replay:
+        rows, recorded = _rows(run), Recipe.read(run.history.facts.state)
+        recipe = self._recipe(run, Budget.of(run.trainer, rows), recorded)
+        if recorded is not None:
+            before, now = (asdict(r.budget) | r.member | {"the seeded start": r.start} for r in (recorded, recipe))
+            if changed := changes(before, now):
+                warnings.warn(f"SISA trains every shard again from its start, because {changed}.", stacklevel=1)
+            else:
+                recipe = recorded
+        if len(absent := _absent(run.history, rows)):
+            raise UnlearningError(
+                f"This fit lacks rows that an earlier one trained on: {name_some(absent)}. SISA replays old and new "
+                "rows together, so give it both, or `unlearn` the missing ids first."
+            )
+        return self._replay(run, recipe, recipe.start)
+
+    def _plan_request(self, run: Run) -> Replay:
+        recorded = Recipe.read(run.history.facts.state)
+        if recorded is None:
+            raise UnlearningError("This lineage's `fit` ended before SISA began to train. Run `fit` again.")
+        recipe = self._recipe(run, recorded.budget, recorded)
+        if changed := changes(recorded.member, recipe.member):
+            raise UnlearningError(
+                f"A replay must train as `fit` did, but {changed}. Restore that, or `fit` again with the new settings, "
+                "which trains every shard."
+            )
+        return self._replay(run, recorded, recipe.start)
+
+    def _recipe(self, run: Run, budget: Budget, recorded: Recipe | None) -> Recipe:
+        """The recipe of the model and the callback in hand."""
+        model = sharded(run.model)
+        layout = {
+            "shards": model.shards,
+            "slices": self.slices,
+            "seed": self.seed,
+            "likelihood": self.likelihood is not None,
+        }
+        if recorded is not None and (changed := changes(recorded.layout, layout)):
+            raise UnlearningError(
+                f"Rows must keep their shards and slices, but {changed}. Give the arguments of the first `fit`, or "
+                "train a new model in another `dirpath`."
+            )
+        member, start = StageTrainer(run, model, budget, self.seed).describe()
+        threads = self.threads or (self._undivided_threads if run.ranks.size > 1 else torch.get_num_threads())
+        recipe = Recipe("", layout, budget, member, start, usable_threads(threads))
+        return replace(recipe, key=digest([layout, asdict(budget), member, start]))
+
+    def _replay(self, run: Run, recipe: Recipe, start: str) -> Replay:
+        layout = Layout(_rows(run), recipe.layout["shards"], self.slices, self.seed, self.likelihood)
+        return Replay(run, recipe, layout, start, self.threads)
+
+
+def _rows(run: Run) -> Rows:
+    if run.rows is None:
+        raise UnlearningError(
+            "SISA places each row by its id, so it needs one DataLoader over a map-style data set, with one of "
+            "torch's own samplers. A stream or a custom sampler does not say which rows it serves."
+        )
+    if run.rows.weighted:
+        raise UnlearningError(
+            "SISA shuffles each stage's rows evenly, since a WeightedRandomSampler's weights come from all the rows. "
+            "Use `shuffle=True`, with fixed class weights in the member's loss."
+        )
+    return run.rows
+
+
+def _absent(history: History, rows: Rows) -> Ids:
+    """The retained ids of which `rows` holds fewer rows than were trained on."""
+    ids = np.sort(rows.ids)
+    counts = np.searchsorted(ids, history.trained, "right") - np.searchsorted(ids, history.trained)
+    return without(history.trained[counts < history.counts], history.forgotten)
