@@ -6,6 +6,7 @@ import re
 import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,10 @@ from torch import Tensor, nn
 
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.files import atomic_write
+from lightning_unlearn.store.seals import read_seal, write_sealed
 from lightning_unlearn.store.state import Digests, combine, digest_each, plain_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STAMP = "lightning_unlearn"  # the key in a checkpoint, and the attribute on a model
 _MARK = "lightning_unlearn lineage "
 
@@ -68,17 +70,22 @@ def lineage_of(path: Path) -> str | None:
     return found[1].decode() if found else None
 
 
-def save(path: Path, content: Mapping[str, Any]) -> None:
-    """Write tensors and plain data atomically, with the format's version."""
+def save(path: Path, content: Mapping[str, Any]) -> str:
+    """Write tensors and plain data atomically, with the format's version. Returns the file's checksum."""
     with atomic_write(path) as file:
-        torch.save({"format_version": FORMAT_VERSION, **content}, file)
+        return write_sealed(file, {**content, "format_version": FORMAT_VERSION})
 
 
-def load(path: Path) -> dict[str, Any]:
-    """Read what `save` wrote, or any checkpoint that needs no unpickling, onto the CPU."""
+def load(path: Path, checksum: str | None = None) -> dict[str, Any]:
+    """Check and read what `save` wrote, or any checkpoint that needs no unpickling, onto the CPU.
+
+    With the `checksum` that `save` returned, another file in its place is refused even if that one is intact.
+    """
+    if checksum is not None or not _is_bare_pickle(path):
+        check_intact(path, checksum)
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
-    except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError) as error:
+    except Exception as error:  # an unpickler can raise anything
         raise UnlearningError(
             f"Cannot read {path}: it is missing or damaged, or holds more than tensors and plain data "
             f"({type(error).__name__})."
@@ -89,15 +96,27 @@ def load(path: Path) -> dict[str, Any]:
     return content
 
 
-def check_intact(path: Path) -> None:
-    """Refuse a file whose checksums are wrong. `torch.save` writes them, but `torch.load` does not check them."""
+def check_intact(path: Path, checksum: str | None = None) -> str:
+    """Refuse a file that is damaged, or has another `checksum`. Returns its checksum, for a file of any format."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is None:
-                return
-    except (OSError, zipfile.BadZipFile):
-        pass
-    raise UnlearningError(f"Cannot read {path}: it is missing or damaged. Restore the lineage's folder as a whole.")
+        found = read_seal(path)
+    except Exception as error:  # so can zipfile
+        raise UnlearningError(
+            f"Cannot read {path}: it is missing or damaged ({error}). Restore it from a backup."
+        ) from error
+    if checksum not in (None, found):
+        raise UnlearningError(
+            f"Cannot use {path}: it is damaged, or is not the file that the ledger recorded. Restore the lineage's "
+            "folder as a whole."
+        )
+    return found
+
+
+def _is_bare_pickle(path: Path) -> bool:
+    """Whether a file has the format of PyTorch before 1.6, which has no checksums. `torch.save` can still write it."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(1) == pickle.PROTO
+    return False
 
 
 def digest_of(model: nn.Module | str | os.PathLike[str]) -> str:
