@@ -1,15 +1,12 @@
 """The pictures of a report. They hold no text of the user's, which matplotlib would read as formulas."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from lightning_unlearn.audit.findings import Attack
+from lightning_unlearn.audit.findings import Attack, Findings
 from lightning_unlearn.audit.wording import ATTACKS
 from lightning_unlearn.errors import UnlearningError
-
-if TYPE_CHECKING:
-    from lightning_unlearn.audit.report import Report
 
 # From Okabe and Ito's palette, which stays distinct with colour blindness.
 COLOURS = {"original": "#D55E00", "unlearned": "#0072B2", "retrained": "#009E73", "both together": "#CC79A7"}
@@ -24,7 +21,7 @@ def figure_class() -> Any:
     return Figure
 
 
-def draw(report: "Report") -> dict[str, Any]:
+def draw(report: Findings) -> dict[str, Any]:
     """The figures `roc`, `scores` and `differencing`."""
     models, together = report.comparison.models, report.comparison.differencing["loss"]
     kinds = list(models["original"].attacks)

@@ -1,11 +1,13 @@
 """What an audit measured, as plain values."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from lightning_unlearn.audit.attacks import Floats
+from lightning_unlearn.records.certificate import Certificate
 
 FALSE_ALARMS = 0.05
 
@@ -105,3 +107,49 @@ class Game:
     def has_power(self) -> bool:
         """Whether the same claim would have been refuted for the control."""
         return self.control.bound > (self.epsilon or 0)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """All that one audit measured, and the verdict that follows.
+
+    Attributes:
+        alpha: The most often that the verdict refutes a true claim.
+        settings: The numbers of rows, canaries, shadows and runs, the reference and the seed.
+        certificate: That of the comparison's request, or `None` for a `Claimed` function.
+        comparison: Estimates, which the verdict does not rest on.
+        games: `one_run`, and `many_runs` if it was played.
+    """
+
+    title: str
+    method: str
+    created: str
+    alpha: float
+    settings: dict[str, Any]
+    certificate: Certificate | None
+    comparison: Comparison
+    games: dict[str, Game]
+
+    @property
+    def verdict(self) -> str:
+        """`refuted`, `not refuted`, `inconclusive` if the control was not caught either, or `no claim`."""
+        games = self.games.values()
+        if any(game.refutes for game in games):
+            return "refuted"
+        if self.epsilon is None:
+            return "no claim"
+        return "not refuted" if any(game.has_power for game in games) else "inconclusive"
+
+    @property
+    def epsilon(self) -> float | None:
+        """The ε that was claimed for forgetting the canaries."""
+        return self._deciding.epsilon
+
+    @property
+    def lower_bound(self) -> float:
+        """With confidence 1 − α, the true ε is at least this."""
+        return self._deciding.attack.bound
+
+    @property
+    def _deciding(self) -> Game:
+        return max(self.games.values(), key=lambda game: (game.refutes, game.attack.bound))

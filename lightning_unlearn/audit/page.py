@@ -3,17 +3,15 @@
 import base64
 import io
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
 from lightning_unlearn.audit import figures, wording
-
-if TYPE_CHECKING:
-    from lightning_unlearn.audit.report import Report
+from lightning_unlearn.audit.findings import Findings
 
 
-def render(report: "Report") -> str:
+def render(report: Findings) -> str:
     """Every value is escaped, and the page's own policy forbids scripts and requests besides."""
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))

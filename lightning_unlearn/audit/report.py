@@ -1,66 +1,23 @@
-"""An audit's result, and its verdict."""
+"""An audit's result as text, JSON, a page and a logger's numbers."""
 
 import json
 import os
 import textwrap
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
 from lightning_unlearn.audit import figures, page, wording
-from lightning_unlearn.audit.findings import Comparison, Game
-from lightning_unlearn.records.certificate import Certificate
+from lightning_unlearn.audit.findings import Findings
 from lightning_unlearn.records.files import atomic_write
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Report:
-    """What `audit` found. `str(report)` is a summary.
-
-    Attributes:
-        alpha: The most often that the verdict refutes a true claim.
-        settings: The numbers of rows, canaries, shadows and runs, the reference and the seed.
-        certificate: That of the comparison's request, or `None` for a `Claimed` function.
-        comparison: Estimates, which the verdict does not rest on.
-        games: `one_run`, and `many_runs` if it was played.
-    """
-
-    title: str
-    method: str
-    created: str
-    alpha: float
-    settings: dict[str, Any]
-    certificate: Certificate | None
-    comparison: Comparison
-    games: dict[str, Game]
-
-    @property
-    def verdict(self) -> str:
-        """`refuted`, `not refuted`, `inconclusive` if the control was not caught either, or `no claim`."""
-        games = self.games.values()
-        if any(game.refutes for game in games):
-            return "refuted"
-        if self.epsilon is None:
-            return "no claim"
-        return "not refuted" if any(game.has_power for game in games) else "inconclusive"
-
-    @property
-    def epsilon(self) -> float | None:
-        """The ε that was claimed for forgetting the canaries."""
-        return self._deciding.epsilon
-
-    @property
-    def lower_bound(self) -> float:
-        """With confidence 1 − α, the true ε is at least this."""
-        return self._deciding.attack.bound
-
-    @property
-    def _deciding(self) -> Game:
-        return max(self.games.values(), key=lambda game: (game.refutes, game.attack.bound))
+class Report(Findings):
+    """What `audit` found, and the ways to hand it out. `str(report)` is a summary. `Findings` lists the attributes."""
 
     def to_json(self) -> str:
         """Everything, the attacks' scores included. It names no row."""

@@ -1,18 +1,14 @@
 """A report's findings in plain words and tables, for the terminal and the page alike."""
 
 import math
-from typing import TYPE_CHECKING
 
-from lightning_unlearn.audit.findings import FALSE_ALARMS, Game, Score
-
-if TYPE_CHECKING:
-    from lightning_unlearn.audit.report import Report
+from lightning_unlearn.audit.findings import FALSE_ALARMS, Findings, Game, Score
 
 GAMES = {"one_run": "One run", "many_runs": "Many runs"}
 ATTACKS = {"loss": "loss threshold", "likelihood_ratio": "likelihood ratio"}
 
 
-def verdict(report: "Report") -> str:
+def verdict(report: Findings) -> str:
     """What the verdict means, and what to do about it."""
     found = f"With {100 * (1 - report.alpha):g}% confidence, ε is at least {report.lower_bound:.3g}."
     claim = "exact unlearning (ε = 0)" if report.epsilon == 0 else f"ε = {report.epsilon or 0:.3g}"
@@ -55,7 +51,7 @@ def guarantee(kind: str, epsilon: float | None, delta: float | None) -> str:
     )
 
 
-def differencing(report: "Report") -> str:
+def differencing(report: Findings) -> str:
     """What the models from before and after give away together."""
     comparison, together = report.comparison, report.games["one_run"].together
     original, unlearned = (comparison.models[name].attacks["loss"].auc for name in ("original", "unlearned"))
@@ -71,7 +67,7 @@ def differencing(report: "Report") -> str:
     )
 
 
-def bounds_table(report: "Report") -> list[list[str]]:
+def bounds_table(report: Findings) -> list[list[str]]:
     """Each game's attack and control beside the claim, with a line of headings."""
 
     def line(name: str, game: Game, score: Score, finding: str) -> list[str]:
@@ -88,7 +84,7 @@ def bounds_table(report: "Report") -> list[list[str]]:
     return table
 
 
-def comparison_table(report: "Report") -> list[list[str]]:
+def comparison_table(report: Findings) -> list[list[str]]:
     """The three models' figures, with a line of headings."""
     models = report.comparison.models
     table = [["Estimates", *(name.capitalize() for name in models)]]
