@@ -41,7 +41,7 @@ def why_opaque(loader: Any) -> str | None:
         return f"{type(loader).__name__} iterates in its own way"
     if loader.batch_sampler is not None and type(loader.batch_sampler) is not data.BatchSampler:
         return f"it has the custom batch sampler {type(loader.batch_sampler).__name__}"
-    if type(sampler := _sampler(loader)) not in (*_WHOLE, *_LISTS, data.SubsetRandomSampler):
+    if type(sampler := sampler_of(loader)) not in (*_WHOLE, *_LISTS, data.SubsetRandomSampler):
         return f"it has the custom sampler {type(sampler).__name__}"
     return None
 
@@ -66,7 +66,7 @@ class Rows:
         if within is not None and within.include(roots):
             roots = within
         positions = roots.positions(loader.dataset)
-        indices = _served(_sampler(loader), len(positions))
+        indices = _served(sampler_of(loader), len(positions))
         return cls(loader, indices, roots.ids(positions[indices], ids), roots, roots.scheme(ids))
 
     def __len__(self) -> int:
@@ -75,7 +75,7 @@ class Rows:
     @property
     def weighted(self) -> bool:
         """Whether some rows are drawn more often than others."""
-        return isinstance(_sampler(self.source), data.WeightedRandomSampler)
+        return isinstance(sampler_of(self.source), data.WeightedRandomSampler)
 
     @property
     def batch_size(self) -> int | None:
@@ -116,7 +116,7 @@ class Rows:
         return DataLoader(dataset, **settings | options)
 
     def _restricted_sampler(self, dataset: Subset[Any]) -> data.Sampler[int] | None:
-        old = _sampler(self.source)
+        old = sampler_of(self.source)
         if isinstance(old, data.DistributedSampler):
             return data.DistributedSampler(dataset, old.num_replicas, old.rank, old.shuffle, old.seed, old.drop_last)
         if isinstance(old, data.SubsetRandomSampler):
@@ -139,7 +139,8 @@ def _start_worker(function: Callable[[int], None], number: int) -> None:
     function(number)
 
 
-def _sampler(loader: DataLoader[Any]) -> Any:
+def sampler_of(loader: DataLoader[Any]) -> Any:
+    """What picks a loader's rows."""
     return getattr(loader.batch_sampler, "sampler", loader.sampler)
 
 

@@ -1,16 +1,14 @@
 """The base of every method: it joins a method's hooks to Lightning's."""
 
-import os
-from typing import Any
+from typing import Any, Unpack
 
 import lightning.pytorch as pl
 
 from lightning_unlearn._lightning.checkpoint_io import watch_checkpoints
-from lightning_unlearn.data.ids import IdSource
 from lightning_unlearn.engine.checks import check_strategy, method_of, refuse_old_namespace
 from lightning_unlearn.engine.fitting import Fitting
 from lightning_unlearn.engine.memory import Memory
-from lightning_unlearn.engine.method import Method
+from lightning_unlearn.engine.method import Common, Method
 from lightning_unlearn.engine.stamping import Stamper
 from lightning_unlearn.engine.trainer import Trainer
 from lightning_unlearn.store.checkpoints import Stamp, set_stamp
@@ -19,17 +17,11 @@ from lightning_unlearn.store.checkpoints import Stamp, set_stamp
 class UnlearningCallback(Method):
     """A method as a callback. Constructing one gives `lightning.Trainer` its `unlearn`.
 
-    Args:
-        dirpath: The lineage's folder. By default a new numbered one under `<default_root_dir>/checkpoints/unlearning`.
-        ids: One id for each row of the root data set: a sequence, the name of a data set attribute, or a function of
-            the data set. By default a row's id is its position, or its path below the root of an `ImageFolder`.
-        purge_checkpoints: After a request, delete the user's checkpoints that are stamped with this lineage.
+    A subclass declares its `needs`, and defines `forget` and whatever else it wants of `Algorithm`.
     """
 
-    def __init__(
-        self, *, dirpath: str | os.PathLike[str] | None = None, ids: IdSource = None, purge_checkpoints: bool = False
-    ) -> None:
-        super().__init__(dirpath, ids, purge_checkpoints)
+    def __init__(self, **common: Unpack[Common]) -> None:
+        super().__init__(**common)
         self._fitting: Fitting | None = None
         # `setup` would be too late: it has not run in a new process, nor in the caller of a spawned fit.
         pl.Trainer.unlearn = Trainer.unlearn  # type: ignore[attr-defined]
@@ -48,7 +40,6 @@ class UnlearningCallback(Method):
         if stage == "fit":
             method_of(trainer)
             check_strategy(trainer)
-            self.bind(pl_module)
             self._fitting = Fitting(self, trainer, pl_module)
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

@@ -15,7 +15,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_unlearn import __version__
 from lightning_unlearn._lightning.host import model_hyperparameters
 from lightning_unlearn.accounting.bounds import find_bound
+from lightning_unlearn.engine.algorithm import Algorithm
 from lightning_unlearn.engine.method import Method
+from lightning_unlearn.engine.needs import Needs
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.engine.stamping import old_checkpoints, relative_to
 from lightning_unlearn.errors import UnlearningError, first_few
@@ -27,10 +29,10 @@ from lightning_unlearn.store.checkpoints import STAMP, Stamp
 from lightning_unlearn.store.state import Digests, named_tensors, plain_name, write_state
 
 
-def commit(method: Method, run: Run, outcome: Outcome, cost: dict[str, Any]) -> Certificate:
+def commit(method: Method, algorithm: Algorithm, run: Run, outcome: Outcome, cost: dict[str, Any]) -> Certificate:
     """Certify the model in hand. The ledger's one transaction puts everything in use, or nothing."""
-    history, lineage = run.history, run.lineage
-    digests = Digests.of(run.model, known={name: run.before.each[name] for name in method.untouched(run.model)})
+    history, lineage, needs = run.history, run.lineage, algorithm.needs
+    digests = Digests.of(run.model, known={name: run.before.each[name] for name in algorithm.untouched(run.model)})
     run.ranks.agree(digests.model, "The ranks ended with different weights, so no certificate is issued.")
     checkpoint = _clean_checkpoint(run, digests, outcome.absent)
     assumptions = [sentence for sentences in run.ranks.gather(run.assumptions) for sentence in sentences]
@@ -42,9 +44,9 @@ def commit(method: Method, run: Run, outcome: Outcome, cost: dict[str, Any]) -> 
             *(name for name in old if name not in purged),
             *(relative_to(lineage, p) for p in outcome.leftovers),
         ]
-        certificate = _certificate(method, run, outcome, digests.model, assumptions, leftovers)
-        obsolete = outcome.obsolete if method.prepared else [*outcome.obsolete, lineage.state]
-        state = history.facts.state if method.prepared else {}
+        certificate = _certificate(method.name, needs, run, outcome, digests.model, assumptions, leftovers)
+        obsolete = outcome.obsolete if needs.prepared else [*outcome.obsolete, lineage.state]
+        state = history.facts.state if needs.prepared else {}
         changes = {
             "method": method.name,
             "state": state if outcome.state is None else outcome.state,
@@ -56,7 +58,7 @@ def commit(method: Method, run: Run, outcome: Outcome, cost: dict[str, Any]) -> 
             "swept": False,
         }
         checkpoints.save(lineage.checkpoint(run.number), checkpoint)
-        trained = None if method.forgets_rows else (history.trained, history.counts)
+        trained = None if needs.forgets_rows else (history.trained, history.counts)
         lineage.ledger.commit(run.number, certificate, cost, trained, **changes)
         return certificate, changes
 
@@ -64,11 +66,11 @@ def commit(method: Method, run: Run, outcome: Outcome, cost: dict[str, Any]) -> 
     vars(history.facts).update(changes)
     history.requests, history.certificate = run.number, certificate
     history.forgotten, history.pending = run.forgotten, NO_IDS
-    finish(method, run)
+    finish(method, algorithm, run)
     return certificate
 
 
-def finish(method: Method, run: Run) -> None:
+def finish(method: Method, algorithm: Algorithm, run: Run) -> None:
     """Delete what the latest commit made obsolete. After a kill, the next fit or request comes here first."""
     lineage, facts = run.lineage, run.history.facts
 
@@ -81,7 +83,7 @@ def finish(method: Method, run: Run) -> None:
 
     run.ranks.on_zero(sweep)
     if facts.method == method.name:
-        method.tidy(run)
+        algorithm.tidy(run)
     elif lineage.state.exists():
         return  # another method's erasing stays due, until it is done or its state is deleted
     facts.obsolete, facts.swept = [], True
@@ -127,7 +129,7 @@ def _clean_checkpoint(run: Run, digests: Digests, absent: Collection[str]) -> di
 
 
 def _certificate(
-    method: Method, run: Run, outcome: Outcome, model_digest: str, assumptions: list[str], leftovers: list[str]
+    name: str, needs: Needs, run: Run, outcome: Outcome, model_digest: str, assumptions: list[str], leftovers: list[str]
 ) -> Certificate:
     history = run.history
     bound = find_bound(outcome.parameters["bound"])
@@ -143,10 +145,10 @@ def _certificate(
     if not history.facts.tracked:  # each id that was never recorded stands for one row
         forgotten += int((~contains(history.trained, run.forgotten)).sum())
         retained = None if run.rows is None else len(run.rows)
-    elif method.reads_retained and run.rows is not None:  # `retain=` may have given fewer
+    elif needs.reads_retained and run.rows is not None:  # `retain=` may have given fewer
         retained = min(int(history.counts.sum()) - forgotten, len(run.rows))
     certificate = Certificate(
-        method=method.name,
+        method=name,
         created=now(),
         versions=_versions(),
         request_id=history.pending_request_id,

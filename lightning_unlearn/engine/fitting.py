@@ -10,20 +10,24 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_unlearn._lightning import fit_loop, host
+from lightning_unlearn._lightning.descent import own_optimizer
 from lightning_unlearn.data.ids import check_scheme
 from lightning_unlearn.data.rows import why_opaque
 from lightning_unlearn.engine import locate
+from lightning_unlearn.engine.admission import admit
+from lightning_unlearn.engine.algorithm import Training
 from lightning_unlearn.engine.attributes import plain_numbers
 from lightning_unlearn.engine.checks import ranks_of
 from lightning_unlearn.engine.commit import finish
 from lightning_unlearn.engine.memory import Memory
-from lightning_unlearn.engine.method import Method
+from lightning_unlearn.engine.method import Method, algorithm_of
+from lightning_unlearn.engine.needs import Loop
 from lightning_unlearn.engine.positions import SAME_ORDER, in_known_order
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.engine.training_data import fingerprint, rows_of, validation_without
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.history import Facts, History
-from lightning_unlearn.records.idsets import Counts, Ids, merge, name_some, tally, without
+from lightning_unlearn.records.idsets import Counts, Ids, merge, tally
 from lightning_unlearn.records.lineage import Lineage
 from lightning_unlearn.store.checkpoints import Stamp, set_stamp
 from lightning_unlearn.store.state import Digests, named_modules
@@ -34,28 +38,36 @@ class Fitting:
 
     def __init__(self, method: Method, trainer: Trainer, model: LightningModule) -> None:
         self.method, self.trainer, self.model = method, trainer, model
-        self.ranks = ranks_of(trainer)
+        self.algorithm = algorithm_of(method, model)
+        self.needs, self.ranks = self.algorithm.needs, ranks_of(trainer)
+        self.training: Training | None = None
         self.sources = Memory.of(trainer).sources = host.Sources.of(trainer)
         self.sources.model = model
         self.started: float | None = None
         self.served: tuple[Ids, Counts] | None = None
         self.stack = ExitStack()
         self.stack.enter_context(fit_loop.before_strategy_setup(trainer, self._open))
-        if method.own_loop:
-            self.stack.enter_context(fit_loop.own_loop(trainer, lambda: method.train(self.run)))
-        elif method.syncs_gradients:
+        if self.needs.loop is Loop.OWN:
+            self.stack.enter_context(fit_loop.own_loop(trainer, lambda: self._prepared().train()))
+        elif self.needs.loop is Loop.UNSYNCED:
             self.stack.enter_context(fit_loop.without_ddp_wrapper(trainer))
+        if optimizer := self.needs.optimizer:
+            self.stack.enter_context(own_optimizer(model, lambda: optimizer(model.parameters())))
+
+    def _prepared(self) -> Training:
+        self.training = self.training or self.algorithm.prepare(self.run)
+        return self.training
 
     def _open(self) -> None:
         trainer, model = self.trainer, self.model
         digests = Digests.of(model)
         folder, history, self.is_new = self.ranks.on_zero(lambda: self._read(digests))
         self.run = Run(trainer, model, self.ranks, Lineage(folder), history, digests, forgotten=history.forgotten)
-        self.method.dirpath = folder
+        self.run.stack, self.method.dirpath = self.stack, folder
         if not history.facts.swept:
-            finish(self.method, self.run)
+            finish(self.method, self.algorithm, self.run)
         self.stack.enter_context(fit_loop.filtered_loaders(trainer, self._train_loader, self._val_loaders))
-        if self.method.own_loop:
+        if self.needs.loop is Loop.OWN:
             self._train_loader(self.sources.train_loader())
 
     def _read(self, digests: Digests) -> tuple[Path, History, bool]:
@@ -69,14 +81,14 @@ class Fitting:
         history, behind = locate.read_lineage(lineage, stamp, [digests.weights])
         if history is None:
             return lineage.folder, History(Facts(method.name, {})), True
-        locate.check_owner(method, history)
+        locate.check_owner(method.name, self.needs, history)
         if len(history.pending):
             raise UnlearningError(
                 f"A request in {lineage.folder} was recorded but not finished. Call `trainer.unlearn([])` to finish it "
                 "before any more training."
             )
         if history.requests and behind is None and not resumed:
-            if not method.own_loop:
+            if self.needs.loop is not Loop.OWN:
                 rank_zero_warn(
                     f"The ledger in {lineage.folder} does not know this model's weights. Forgotten rows are left out "
                     "of this fit, but if the weights come from an older model, their influence is still there."
@@ -90,26 +102,20 @@ class Fitting:
         return lineage.folder, history, False
 
     def _train_loader(self, loader: Any) -> Any:
-        method, run = self.method, self.run
+        run = self.run
         self.sources.built = loader
         changed = self.ranks.together(lambda: self._take_rows(loader))
         if run.rows is not None:
             served = tally(run.rows.ids)
             if len(set(self.ranks.gather(fingerprint(served[0])))) > 1:
-                if method.prepared:
+                if self.needs.prepared:
                     raise UnlearningError("The ranks train on different rows. Seed the split, or build it once.")
                 served = merge(self.ranks.gather(served))
             self.served = served
-            new = without(served[0], run.history.trained)
-            if len(new) and len(run.history.trained) and not method.accepts_new_rows:
-                raise UnlearningError(
-                    f"{method.name}'s guarantee does not cover rows added after its first fit, but the training data "
-                    f"has new ones: {name_some(new)}. Train a new model, with a new `dirpath`."
-                )
-        method.check_fit(run)
+        admit(self.algorithm, run)
+        batches = self._prepared().batches()
         if self.started is not None:  # the loaders are being reloaded
             self._record()
-        batches = method.train_loader(run)
         return batches if batches is not None else run.loader() if changed else loader
 
     def _take_rows(self, loader: Any) -> bool:
@@ -154,7 +160,7 @@ class Fitting:
     def begin(self) -> None:
         """Record the fit. One that stops short of this point leaves the ledger and its certificate as they were."""
         run = self.run
-        if not self.method.atomic_fit:
+        if self.needs.loop is not Loop.OWN:
             self._record()
         else:
             run.record_fit = self._record
@@ -163,7 +169,7 @@ class Fitting:
                 self.is_new = False
         set_stamp(self.model, Stamp(run.history.facts.lineage, run.history.requests, str(run.lineage.folder)))
         self.started = time.perf_counter()
-        self.method.begin_fit(run)
+        self._prepared().begin()
 
     def _record(self) -> None:
         history, ledger, rows = self.run.history, self.run.lineage.ledger, self.run.rows
@@ -188,7 +194,7 @@ class Fitting:
         if self.started is None:
             return
         run, seconds = self.run, time.perf_counter() - self.started
-        self.method.end_fit(run)
+        self._prepared().end()
 
         def record() -> None:
             facts = run.history.facts

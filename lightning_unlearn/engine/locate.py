@@ -7,6 +7,7 @@ from pathlib import Path
 from lightning.pytorch import Trainer
 
 from lightning_unlearn.engine.method import Method
+from lightning_unlearn.engine.needs import Needs
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.records.history import Facts, History
 from lightning_unlearn.records.lineage import Lineage
@@ -77,12 +78,12 @@ def read_lineage(lineage: Lineage, stamp: Stamp | None, weights: Sequence[str]) 
     return history, stamp.requests if behind is None and stamp else behind
 
 
-def check_owner(method: Method, history: History | None) -> None:
+def check_owner(name: str, needs: Needs, history: History | None) -> None:
     """A prepared method can answer only for training that it ran itself."""
-    if method.prepared and (history is None or history.facts.method != method.name):
+    if needs.prepared and (history is None or history.facts.method != name):
         trained = "without it" if history is None else f"or last unlearned with {history.facts.method}"
         raise UnlearningError(
-            f"{method.name} needs the state that it keeps during `fit`, but this model was trained {trained}. Check "
+            f"{name} needs the state that it keeps during `fit`, but this model was trained {trained}. Check "
             "`dirpath`, or use NoisyFinetune or Retrain, which need no preparation."
         )
 

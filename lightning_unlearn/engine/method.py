@@ -1,45 +1,46 @@
-"""What a method defines. The engine knows methods through this class alone."""
+"""A method as the Trainer holds it: an algorithm, with the options that all methods share."""
 
+import inspect
 import os
 import secrets
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from lightning.pytorch import Callback, LightningModule
 
 from lightning_unlearn.data.ids import IdSource
-from lightning_unlearn.engine.run import Outcome, Run
+from lightning_unlearn.engine.algorithm import Algorithm
+from lightning_unlearn.engine.old_hooks import OldHooks, adapted
 
 
-class Method(Callback, ABC):
-    """The hooks of an unlearning method. Every rank calls each of them. Subclass `UnlearningCallback`.
+class Common(TypedDict, total=False):
+    """The options of `Method`, for a constructor that ends in `**common: Unpack[Common]`."""
+
+    dirpath: str | os.PathLike[str] | None
+    ids: IdSource
+    purge_checkpoints: bool
+
+
+class Method(Callback, OldHooks):
+    """Subclass `UnlearningCallback`, which joins this to Lightning's hooks.
 
     Attributes:
-        prepared: It must be there during `fit`, owns `lineage.state`, and refuses any other method's lineage.
-        own_loop: `train` replaces Lightning's training loop, and the model is not wrapped for DDP.
-        atomic_fit: With `own_loop`: a fit's rows are recorded only by `run.save_state`, in the same transaction.
-        syncs_gradients: Lightning's loop runs, but the model is not wrapped for DDP.
-        reads_retained: A request needs the retained rows.
-        reads_weights: A request starts from the weights in hand, so the ledger must know them. Never with `own_loop`.
-        accepts_new_rows: A later `fit` may bring rows that no earlier one saw.
-        forgets_rows: If not, `forget` is data to work on, found in `run.rows` or `run.opaque`, and no id is withdrawn.
-            Such a method sets `reads_retained` to false as well.
         checkpoint_path: The latest clean checkpoint, once `unlearn` has returned.
         cost: What the latest request cost, beside `training_seconds`.
     """
 
-    prepared = False
-    own_loop = False
-    atomic_fit = False
-    syncs_gradients = False
-    reads_retained = True
-    reads_weights = True
-    accepts_new_rows = True
-    forgets_rows = True
+    def __init__(
+        self, *, dirpath: str | os.PathLike[str] | None = None, ids: IdSource = None, purge_checkpoints: bool = False
+    ) -> None:
+        """Set up the method.
 
-    def __init__(self, dirpath: str | os.PathLike[str] | None, ids: IdSource, purge_checkpoints: bool) -> None:
+        Args:
+            dirpath: The lineage's folder. By default a new numbered one under
+                `<default_root_dir>/checkpoints/unlearning`.
+            ids: One id for each row of the root data set: a sequence, the name of a data set attribute, or a function
+                of the data set. By default a row's id is its position, or its path below the root of an `ImageFolder`.
+            purge_checkpoints: After a request, delete the user's checkpoints that are stamped with this lineage.
+        """
         if not (dirpath is None or isinstance(dirpath, str | os.PathLike)) or "://" in str(dirpath):
             raise ValueError(f"`dirpath` must be a folder on a local or mounted file system, but got {dirpath!r}.")
         if not (ids is None or callable(ids) or (hasattr(ids, "__len__") and not isinstance(ids, set | dict))):
@@ -54,45 +55,21 @@ class Method(Callback, ABC):
         self.cost: dict[str, Any] = {}
         self.token = secrets.token_hex(8)
 
-    @property
-    def name(self) -> str:
-        """The method's name in certificates and the ledger."""
-        return type(self).__name__
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Spell `**common` out for `help`, `inspect` and LightningCLI. Editors read its annotation."""
+        super().__init_subclass__(**options)
+        init: Any = vars(cls).get("__init__")
+        if getattr(init, "__annotations__", {}).get("common") == Unpack[Common]:
+            *own, _ = inspect.signature(init).parameters.values()
+            _, *shared = inspect.signature(Method.__init__).parameters.values()
+            init.__signature__ = inspect.signature(init).replace(parameters=[*own, *shared])
+            init.__doc__ = init.__doc__ or Method.__init__.__doc__
 
-    def bind(self, model: LightningModule) -> None:
-        """See the model of a fit or a request first, to refuse it or to set the attributes above."""
+    def algorithm(self, model: LightningModule) -> Algorithm:
+        """What serves this model: the callback itself, unless it has several algorithms. It may refuse the model."""
+        return self
 
-    def check_fit(self, run: Run) -> None:
-        """Refuse a fit that this method could not answer for, before anything is stored. `run.rows` is known."""
 
-    def train_loader(self, run: Run) -> Iterable[Any] | None:
-        """The batches for Lightning's loop, or `None` for the user's own, less the forgotten rows."""
-        return None
-
-    def begin_fit(self, run: Run) -> None:
-        """The ledger now holds this fit's ids, and no step has been taken."""
-
-    def train(self, run: Run) -> None:
-        """With `own_loop`: all of the training. The model is on its device, and must end the same on every rank."""
-
-    def end_fit(self, run: Run) -> None:
-        """Training is over, and the folder is still locked."""
-
-    def untouched(self, model: LightningModule) -> Collection[str]:
-        """Names of tensors that no request writes to, so that they need no backup and no second digest."""
-        return ()
-
-    def check(self, run: Run) -> Any:
-        """Refuse a request, or return a plan for `forget`. It must leave the model and the folder as they are."""
-        return None
-
-    @abstractmethod
-    def forget(self, run: Run, plan: Any) -> Outcome:
-        """Make the model clean, and the same on every rank.
-
-        A kill may come at any moment, and the next call then starts from `run.history` again. So write new files
-        under new names, and name the old ones in `Outcome.obsolete`.
-        """
-
-    def tidy(self, run: Run) -> None:
-        """Erase what a commit left to erase. It is repeated after a kill, with `run.history` as committed."""
+def algorithm_of(method: Method, model: LightningModule) -> Algorithm:
+    """The algorithm for one fit or one request."""
+    return adapted(method, method.algorithm(model), model)

@@ -11,12 +11,41 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_unlearn.data.ids import Roots
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.engine.run import Outcome, Run
-from lightning_unlearn.engine.training_data import identified, rows_of
+from lightning_unlearn.engine.scope import Scope
+from lightning_unlearn.engine.training_data import fingerprint, identified, rows_of, validation_without
 from lightning_unlearn.errors import UnlearningError
-from lightning_unlearn.records.idsets import merge, tally
+from lightning_unlearn.records.idsets import merge, tally, union
 
 
-def check_lineage(method: Method, run: Run, behind: int | None) -> None:
+class GivenData(Scope):
+    """`forget` is data."""
+
+    def resolve(self) -> bool:
+        method, run, arguments, known = self.method, self.run, self.arguments, self.known
+        if arguments.retain is not None:
+            raise UnlearningError(f"{method.name} forgets no rows, and reads no retained ones. Leave out `retain`.")
+        _check_lineage(method, run, self.behind)
+        run.ranks.together(lambda: _take_data(method, run, arguments.forget, known))
+        run.ranks.agree(
+            (None if run.rows is None else fingerprint(union([run.rows.ids])), arguments.request_id),
+            "The ranks got different requests. Pass the same data on every rank: seed any random choice.",
+        )
+        run.validation = validation_without(run, lambda: arguments.validation, method.ids, known)
+        return True
+
+    def claim(self, outcome: Outcome) -> Outcome:
+        """With what its record must not be taken to say."""
+        history, forgotten, sentences = (
+            self.run.history,
+            self.run.forgotten,
+            [outcome.reference, "No row was forgotten."],
+        )
+        if history.count_rows(forgotten) or (len(forgotten) and not history.facts.tracked):
+            sentences.append("Earlier certificates are about earlier weights, and this record does not extend them.")
+        return replace(outcome, reference=" ".join(sentences), parameters=outcome.parameters | {"forgets_rows": False})
+
+
+def _check_lineage(method: Method, run: Run, behind: int | None) -> None:
     """The commit marks every recorded request as done, and the model as having been through them all."""
     history, lineage = run.history, run.lineage
     if len(history.pending):
@@ -43,7 +72,7 @@ def check_lineage(method: Method, run: Run, behind: int | None) -> None:
         )
 
 
-def take_data(method: Method, run: Run, data: Any, known: Roots | None) -> None:
+def _take_data(method: Method, run: Run, data: Any, known: Roots | None) -> None:
     """Set `run.rows` or `run.opaque` to the request's data, less every row that was withdrawn."""
     history, scheme = run.history, run.history.facts.scheme
     data = DataLoader(data, batch_size=64) if isinstance(data, Dataset) else data
@@ -71,11 +100,3 @@ def take_data(method: Method, run: Run, data: Any, known: Roots | None) -> None:
         raise UnlearningError("Every row of this data has been forgotten, and must not be trained on. Pass other rows.")
     if history.facts.tracked:  # a later request for one of these rows must not hear that it was never trained on
         history.trained, history.counts = merge([(history.trained, history.counts), tally(run.rows.ids)])
-
-
-def disclaim(run: Run, outcome: Outcome) -> Outcome:
-    """The outcome, with what its record must not be taken to say."""
-    sentences = [outcome.reference, "No row was forgotten."]
-    if run.history.count_rows(run.forgotten) or (len(run.forgotten) and not run.history.facts.tracked):
-        sentences.append("Earlier certificates are about earlier weights, and this record does not extend them.")
-    return replace(outcome, reference=" ".join(sentences), parameters=outcome.parameters | {"forgets_rows": False})

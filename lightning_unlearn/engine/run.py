@@ -3,6 +3,7 @@
 import secrets
 import tempfile
 from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,8 @@ class Run:
         validation: Builds the validation data without the forgotten rows, or gives `None`.
         assumptions: Sentences for the certificate. Add to it.
         step: The loggers' next step.
-        record_fit: The engine's, for a method with `atomic_fit`.
+        stack: What is entered here lasts until the fit or the request ends.
+        record_fit: The engine's, for a method with `Loop.OWN`.
     """
 
     trainer: Trainer
@@ -52,6 +54,7 @@ class Run:
     validation: Callable[[], Any] = lambda: None
     assumptions: list[str] = field(default_factory=list)
     step: int = 0
+    stack: ExitStack = field(default_factory=ExitStack)
     record_fit: Callable[[], None] | None = None
 
     @property
@@ -63,6 +66,12 @@ class Run:
     def number(self) -> int:
         """The number of the next certificate."""
         return self.history.requests + 1
+
+    @property
+    def counted(self) -> Rows:
+        """`rows`, for a method whose needs have `Ability.COUNT`."""
+        assert self.rows is not None
+        return self.rows
 
     def loader(self) -> Any:
         """A new loader of the rows to train on, made like the user's."""

@@ -11,7 +11,9 @@ from lightning_unlearn._lightning import host
 from lightning_unlearn._lightning.checkpoint_io import watch_checkpoints
 from lightning_unlearn.engine.checks import check_strategy, method_of, refuse_old_namespace
 from lightning_unlearn.engine.memory import Memory
-from lightning_unlearn.engine.request import Arguments, Request
+from lightning_unlearn.engine.method import algorithm_of
+from lightning_unlearn.engine.request import Request
+from lightning_unlearn.engine.scope import Arguments
 from lightning_unlearn.engine.scrub import scrub_trainer
 from lightning_unlearn.engine.stamping import Stamper
 from lightning_unlearn.engine.workers import serve_in_workers
@@ -73,7 +75,7 @@ class Trainer(pl.Trainer):
             raise UnlearningError(f"`missing` must be 'error' or 'ignore', but got {missing!r}.")
         if not (request_id is None or isinstance(request_id, str)):
             raise UnlearningError(f"`request_id` must be text, but got {request_id!r}.")
-        method.bind(module)
+        algorithm = algorithm_of(method, module)
         watch_checkpoints(self, Stamper(self))
         memory = Memory.of(self)
         sources = _sources(
@@ -83,7 +85,7 @@ class Trainer(pl.Trainer):
             forget, sources, ckpt_path, weights_only, retain, trained_ids, missing, request_id, val_dataloaders
         )
 
-        snapshot = Snapshot(module, method.untouched(module) if ckpt_path is None and not host.spawns(self) else ())
+        snapshot = Snapshot(module, algorithm.untouched(module) if ckpt_path is None and not host.spawns(self) else ())
         try:
             with explained():
                 if host.spawns(self):

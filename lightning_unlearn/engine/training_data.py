@@ -6,11 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset
 
 from lightning_unlearn._lightning.host import map_loaders
 from lightning_unlearn.data.ids import IdSource, Roots, check_scheme
 from lightning_unlearn.data.rows import Rows, why_opaque
+from lightning_unlearn.data.sources import Ability, why_unable
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.idsets import Ids, contains, name_some, union, without
@@ -53,10 +53,9 @@ def retain_from_fit(run: Run, loader: Any, rows: Rows | None) -> None:
 
 def retain_as_given(run: Run, retain: Any, ids: IdSource, known: Roots | None) -> None:
     """Take the user's `retain=`, and check it as far as its rows can be told."""
-    if isinstance(retain, Dataset | str) or not hasattr(retain, "__iter__") or hasattr(retain, "__next__"):
+    if problem := why_unable(retain, Ability.REPLAY):
         raise UnlearningError(
-            f"`retain` must be a DataLoader, or other batches that can be read more than once, but got a "
-            f"{type(retain).__name__}."
+            f"`retain` must be a DataLoader, or other batches that can be read more than once, but {problem}."
         )
     scheme = run.history.facts.scheme
     rows = identified(retain, run, ids, known)

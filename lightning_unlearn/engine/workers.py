@@ -7,7 +7,8 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_unlearn._lightning import host
 from lightning_unlearn.engine.method import Method
-from lightning_unlearn.engine.request import Arguments, Request, Result
+from lightning_unlearn.engine.request import Request, Result
+from lightning_unlearn.engine.scope import Arguments
 from lightning_unlearn.errors import UnlearningError, explained
 from lightning_unlearn.records.certificate import Certificate
 from lightning_unlearn.records.files import atomic_write

@@ -20,6 +20,7 @@ class Case:
 
 
 BUDGET = {"epsilon": 1.0, "delta": 1e-5}
+FIXED = BUDGET | {"weight_decay": 0.5, "max_forget": 6}
 CASES = {
     "NoisyFinetune": Case(partial(lu.NoisyFinetune, **BUDGET), partial(Net, norm=True), "certified"),
     "Langevin": Case(partial(lu.Langevin, **BUDGET, snapshots=3), Net, "certified"),
@@ -32,6 +33,8 @@ CASES = {
     "NaiveBayes": Case(lu.NaiveBayes, people_probe, "exact"),
     "Newton": Case(partial(lu.Newton, **BUDGET, weight_decay=0.01), people_probe, "certified"),
     "DescentToDelete": Case(partial(lu.DescentToDelete, **BUDGET, weight_decay=0.01), people_probe, "certified"),
+    "Newton, one step": Case(partial(lu.Newton, **FIXED), people_probe, "certified"),
+    "DescentToDelete, fixed steps": Case(partial(lu.DescentToDelete, **FIXED), people_probe, "certified"),
     "CertifiedRemoval": Case(partial(lu.CertifiedRemoval, **BUDGET, weight_decay=0.01), people_probe, "conditional"),
 }
 every_method = pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())

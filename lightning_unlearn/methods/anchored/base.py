@@ -1,13 +1,13 @@
 """The base of the methods that need no preparation, because they start over from an anchor."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 from lightning_unlearn._lightning.host import has_budget
-from lightning_unlearn.data.ids import IdSource
+from lightning_unlearn.engine.algorithm import Training
 from lightning_unlearn.engine.callback import UnlearningCallback
+from lightning_unlearn.engine.method import Common
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.methods.anchored import anchors
@@ -29,25 +29,24 @@ class Start:
         return anchors.DESCRIPTIONS[self.kind]
 
 
+@dataclass
+class _KeepInitial(Training):
+    run: Run
+
+    def begin(self) -> None:
+        self.run.ranks.on_zero(lambda: anchors.save_initial(self.run))
+
+
 class AnchoredMethod(UnlearningCallback):
     """Holds `anchor` and `public`."""
 
-    def __init__(
-        self,
-        *,
-        anchor: Anchor,
-        public: str | Iterable[str],
-        dirpath: str | os.PathLike[str] | None,
-        ids: IdSource,
-        purge_checkpoints: bool,
-    ) -> None:
-        super().__init__(dirpath=dirpath, ids=ids, purge_checkpoints=purge_checkpoints)
+    def __init__(self, *, anchor: Anchor, public: str | Iterable[str], **common: Unpack[Common]) -> None:
+        super().__init__(**common)
         self.anchor = anchors.held(anchor)
         self.public = as_patterns(public)
 
-    def begin_fit(self, run: Run) -> None:
-        if self.anchor == "initial":
-            run.ranks.on_zero(lambda: anchors.save_initial(run))
+    def prepare(self, run: Run) -> Training:
+        return _KeepInitial(run) if self.anchor == "initial" else Training()
 
     def find_start(self, run: Run) -> Start:
         """The anchor for this model, or a refusal."""

@@ -1,14 +1,14 @@
 """Noisy fine-tuning with gradient clipping (Koloskova et al., 2025), for any model."""
 
 import math
-import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
+from typing import Unpack
 
 from lightning_unlearn.accounting.schedule import Schedule, calibrate
-from lightning_unlearn.data.ids import IdSource
+from lightning_unlearn.engine.method import Common
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.errors import UnlearningError, check_count, check_number
 from lightning_unlearn.mechanisms.noise import describe_generator
@@ -27,17 +27,22 @@ class NoisyFinetune(AnchoredMethod):
     Whatever is left at `None` is solved for.
 
     Args:
-        epsilon: With `delta`, the guarantee.
-        steps: T.
-        noise_scale: s, the standard deviation of one step's noise in each weight.
-        model_clip: C₀.
-        grad_clip: C_g.
-        lr: η.
-        weight_decay: λ.
+        epsilon: How far the model may be told from one that never saw the rows. Raising it weakens the guarantee,
+            and needs less noise.
+        delta: The chance that `epsilon` fails to hold. Keep it well below one over the number of rows.
+        steps: T, the number of noisy optimizer steps. Each reads one batch, and spreads the budget thinner.
+        noise_scale: s, the standard deviation of one step's noise in each weight. Raising it allows larger clips, and
+            leaves more for the recovery to repair.
+        model_clip: C₀, the norm that the trained weights' distance from the anchor is clipped to. Raising it keeps more
+            of the old model, and needs more noise.
+        grad_clip: C_g, the norm that each step's gradient is clipped to. Raising it needs more noise.
+        lr: η, the learning rate of the noisy steps. Raising it needs more noise.
+        weight_decay: λ. Each step moves the weights a share ηλ of the way to the anchor, which lets the old model fade.
         anchor: A point that never saw the data: "fresh", "zero", "initial", or a factory, module or state dict.
         public: Glob patterns, or "frozen", for the tensors that never saw the data. They are left alone.
-        recovery_epochs: By default the Trainer's own budget.
-        noise_seed: For tests. Whoever knows it can remove the noise, so it is listed as an assumption.
+        recovery_epochs: Epochs of ordinary training after the noisy steps, which take most of a request's time. By
+            default the Trainer's own budget.
+        noise_seed: For tests. Whoever knows it can remove the noise, so the certificate lists it as an assumption.
     """
 
     def __init__(
@@ -55,11 +60,9 @@ class NoisyFinetune(AnchoredMethod):
         public: str | Iterable[str] = (),
         recovery_epochs: int | None = None,
         noise_seed: int | None = None,
-        dirpath: str | os.PathLike[str] | None = None,
-        ids: IdSource = None,
-        purge_checkpoints: bool = False,
+        **common: Unpack[Common],
     ) -> None:
-        super().__init__(anchor=anchor, public=public, dirpath=dirpath, ids=ids, purge_checkpoints=purge_checkpoints)
+        super().__init__(anchor=anchor, public=public, **common)
         self.epsilon, self.delta = check_number("epsilon", epsilon), check_number("delta", delta, below=1)
         self.recovery_epochs = recovery_epochs
         self.noise_seed = noise_seed

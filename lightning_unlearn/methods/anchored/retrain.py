@@ -1,9 +1,10 @@
 """Training again without the forgotten rows: the baseline."""
 
-import os
 from collections.abc import Iterable
+from typing import Unpack
 
-from lightning_unlearn.data.ids import IdSource
+from lightning_unlearn.engine.method import Common
+from lightning_unlearn.engine.needs import Needs
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.methods.anchored.anchors import Anchor
 from lightning_unlearn.methods.anchored.base import AnchoredMethod, Start
@@ -19,18 +20,10 @@ class Retrain(AnchoredMethod):
         public: Glob patterns, or "frozen", for the tensors that never saw the data. They are left alone.
     """
 
-    reads_weights = False
+    needs = Needs(reads_weights=False)
 
-    def __init__(
-        self,
-        *,
-        anchor: Anchor = "fresh",
-        public: str | Iterable[str] = (),
-        dirpath: str | os.PathLike[str] | None = None,
-        ids: IdSource = None,
-        purge_checkpoints: bool = False,
-    ) -> None:
-        super().__init__(anchor=anchor, public=public, dirpath=dirpath, ids=ids, purge_checkpoints=purge_checkpoints)
+    def __init__(self, *, anchor: Anchor = "fresh", public: str | Iterable[str] = (), **common: Unpack[Common]) -> None:
+        super().__init__(anchor=anchor, public=public, **common)
 
     def check(self, run: Run) -> Start:
         self.require_budget(run)

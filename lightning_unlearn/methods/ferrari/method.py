@@ -1,7 +1,7 @@
 """Ferrari (Gu et al., 2024): a model stops depending on one feature of its inputs. No row is forgotten."""
 
 import math
-import os
+import typing
 from dataclasses import asdict
 from functools import partial
 from typing import Any, cast
@@ -10,8 +10,9 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from tqdm.auto import tqdm
 
-from lightning_unlearn.data.ids import IdSource
 from lightning_unlearn.engine.callback import UnlearningCallback
+from lightning_unlearn.engine.method import Common
+from lightning_unlearn.engine.needs import Needs
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.errors import UnlearningError, check_count, check_number
 from lightning_unlearn.methods.ferrari import scores
@@ -45,8 +46,7 @@ class Ferrari(UnlearningCallback):
         output: From the result of `forward` to a tensor.
     """
 
-    forgets_rows = False
-    reads_retained = False
+    needs = Needs(forgets_rows=False, reads_retained=False)
 
     def __init__(
         self,
@@ -65,11 +65,9 @@ class Ferrari(UnlearningCallback):
         seed: int = 0,
         unpack: Unpack | None = None,
         output: Output | None = None,
-        dirpath: str | os.PathLike[str] | None = None,
-        ids: IdSource = None,
-        purge_checkpoints: bool = False,
+        **common: typing.Unpack[Common],
     ) -> None:
-        super().__init__(dirpath=dirpath, ids=ids, purge_checkpoints=purge_checkpoints)
+        super().__init__(**common)
         self.reader = TaskReader(mask, baseline, noise, max_rows, unpack, output)
         self.descent = Descent(
             lr=check_number("lr", lr, allow_zero=True),

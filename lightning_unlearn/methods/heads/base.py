@@ -1,10 +1,8 @@
 """The driver of every method that fits a `LinearProbe` from cached features."""
 
-from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 from lightning.pytorch import LightningModule
@@ -12,13 +10,16 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
 from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.data.sources import Ability
+from lightning_unlearn.engine.algorithm import Algorithm, Training
 from lightning_unlearn.engine.callback import UnlearningCallback
+from lightning_unlearn.engine.needs import Loop, Needs
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.errors import UnlearningError, first_few
-from lightning_unlearn.methods.heads.feature_pass import check_rows, encode_rows
+from lightning_unlearn.methods.heads.feature_pass import encode_rows
 from lightning_unlearn.methods.heads.features import Positions, append_records
 from lightning_unlearn.methods.heads.store import HeadState, HeadStore
-from lightning_unlearn.methods.heads.task import Release, Task
+from lightning_unlearn.methods.heads.task import Head, Release
 from lightning_unlearn.modules.linear_probe import LinearProbe
 from lightning_unlearn.records.idsets import contains
 from lightning_unlearn.store import checkpoints
@@ -29,8 +30,8 @@ _PUBLIC = "The backbone never saw the forgotten rows."
 _ALONE = "Each row's features and target were computed from that row alone, with no statistics of other rows."
 
 
-class HeadMethod(UnlearningCallback):
-    """Caches the features, keeps the files and erases forgotten rows. A subclass computes the head, on rank 0.
+class CachedHead(Algorithm, Head):
+    """Caches the features, keeps the files and erases forgotten rows. `head` computes the weights.
 
     Attributes:
         regresses: It takes floating-point targets as well as labels.
@@ -38,36 +39,28 @@ class HeadMethod(UnlearningCallback):
         noise_seed: Makes `Task.noise` repeatable, for tests.
     """
 
-    prepared = True
-    own_loop = True
-    atomic_fit = True
-    reads_retained = False
-    reads_weights = False
-
+    needs = Needs(
+        rows=Ability.COUNT | Ability.POSITION | Ability.REBATCH | Ability.EVEN,
+        prepared=True,
+        loop=Loop.OWN,
+        reads_retained=False,
+        reads_weights=False,
+    )
     regresses = False
     epsilon = 0.0
     delta = 0.0
     noise_seed: int | None = None
 
-    def check_head(self, outputs: int, rows: int) -> None:
-        """Refuse to fit a head of this size, before the pass over the data."""
-
-    def check_request(self, notes: Mapping[str, Any], outputs: int, retained: int) -> None:
-        """Refuse a request that keeps `retained` rows of the head whose release left `notes`."""
-
-    @abstractmethod
-    def fit_head(self, task: Task) -> Release:
-        """The head after a fit, which may be a later one."""
-
-    @abstractmethod
-    def unlearn_head(self, task: Task) -> Release:
-        """The head after a request. The weights in the model are not to be read: they may be older."""
+    @property
+    def head(self) -> Head:
+        """The algorithm itself, unless it has a variant."""
+        return self
 
     def untouched(self, model: LightningModule) -> Collection[str]:
         return model.public_names() if isinstance(model, LinearProbe) else ()
 
-    def check_fit(self, run: Run) -> None:
-        probe, rows = self._probe(run), check_rows(run)
+    def prepare(self, run: Run) -> Training:
+        probe, rows = self._probe(run), run.counted
         for name, module in probe.backbone.named_modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
                 raise UnlearningError(
@@ -80,10 +73,12 @@ class HeadMethod(UnlearningCallback):
             unseen = store.unseen(rows.ids)
             return store.state.rows + int(contains(unseen, rows.ids).sum() - store.index().counts(unseen).sum())
 
-        self.check_head(probe.num_classes, run.ranks.on_zero(count))
+        self.head.check_head(probe.num_classes, run.ranks.on_zero(count))
+        return _Fit(self, run)
 
-    def train(self, run: Run) -> None:
-        probe, rows, ranks = self._probe(run), check_rows(run), run.ranks
+    def fit(self, run: Run) -> None:
+        """Cache the rows that are new, and fit the head on all."""
+        probe, rows, ranks = self._probe(run), run.counted, run.ranks
         if not run.history.facts.state:  # as DDP would: a backbone may have been drawn at random on each rank
             ranks.broadcast_(named_tensors(probe).values())
         run.before = Digests.of(probe)  # it may have been cast since the fit began
@@ -101,7 +96,7 @@ class HeadMethod(UnlearningCallback):
 
             def fit() -> tuple[Release, HeadState]:
                 removed = old.index().find(unseen)
-                release = self.fit_head(store.task(removed, len(new), run.device, key))
+                release = self.head.fit_head(store.task(removed, len(new), run.device, key))
                 if not old.state.generation:
                     saved = {plain_name(name): value for name, value in probe.state_dict().items()}
                     public = {name: saved[name] for name in probe.public_names(saved)}
@@ -133,7 +128,7 @@ class HeadMethod(UnlearningCallback):
             return index.find(run.removed)
 
         removed = run.ranks.on_zero(find)
-        self.check_request(store.state.notes, store.state.probe["num_classes"], store.state.rows - len(removed))
+        self.head.check_request(store.state.notes, store.state.probe["num_classes"], store.state.rows - len(removed))
         return removed
 
     def forget(self, run: Run, plan: Positions) -> Outcome:
@@ -144,7 +139,7 @@ class HeadMethod(UnlearningCallback):
             if store.cache.holds(store.state.erase):  # a fit was killed between its commit and its erasures
                 store.tidy()
             task = store.task(plan, 0, run.device, key)
-            release = self.unlearn_head(task)
+            release = self.head.unlearn_head(task)
             return self._keep(store, replace(release, cost={"passes": task.rows.passes} | release.cost), plan)
 
         release, state = run.ranks.on_zero(unlearn)
@@ -235,3 +230,16 @@ class HeadMethod(UnlearningCallback):
         """Write a release's files, and strip it to what the other ranks need."""
         state = replace(store.write(release, removed), seeded=store.state.seeded or self.noise_seed is not None)
         return replace(release, weight=release.weight.cpu(), keep={}), state
+
+
+class HeadMethod(UnlearningCallback, CachedHead):
+    """The base of the callbacks that are a head's algorithm."""
+
+
+@dataclass
+class _Fit(Training):
+    algorithm: CachedHead
+    run: Run
+
+    def train(self) -> None:
+        self.algorithm.fit(self.run)

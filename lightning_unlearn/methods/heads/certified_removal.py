@@ -1,13 +1,12 @@
 """Newton updates under a budget, hidden by a random term in the training loss (Guo et al., 2020)."""
 
-import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
-from lightning_unlearn.data.ids import IdSource
+from lightning_unlearn.engine.method import Common
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.methods.heads import summaries
 from lightning_unlearn.methods.heads.curvature import kronecker_curvature
@@ -29,11 +28,15 @@ class CertifiedRemoval(NoisyHead):
     σμ*, the head is retrained from the cache with a fresh b. The certificate is `conditional`.
 
     Args:
-        epsilon: With `delta`, the guarantee of each certificate.
-        weight_decay: λ.
-        noise_scale: σ. A larger one buys more deletions between retrainings, and costs accuracy. By default λn/4.
-        max_passes: Over the features, before a solve gives up and nothing is certified.
-        noise_seed: For tests. It is listed on the certificate.
+        epsilon: How far the model may be told from one that never saw the rows. Raising it weakens the guarantee,
+            and needs less noise.
+        delta: The chance that `epsilon` fails to hold. Keep it well below one over the number of rows.
+        weight_decay: λ, the penalty λ‖w‖²/2 on top of the mean loss. Raising it makes requests quicker, and costs
+            accuracy.
+        noise_scale: σ, the standard deviation of each entry of b. Raising it buys more deletions between retrainings,
+            and costs accuracy. By default λn/4, for n rows.
+        max_passes: The most passes over the cached features before a solve gives up, and nothing is certified.
+        noise_seed: For tests. Whoever knows it can remove the noise, so the certificate lists it as an assumption.
     """
 
     def __init__(
@@ -45,9 +48,7 @@ class CertifiedRemoval(NoisyHead):
         noise_scale: float | None = None,
         max_passes: int = 2000,
         noise_seed: int | None = None,
-        dirpath: str | os.PathLike[str] | None = None,
-        ids: IdSource = None,
-        purge_checkpoints: bool = False,
+        **common: Unpack[Common],
     ) -> None:
         super().__init__(
             epsilon=epsilon,
@@ -56,9 +57,7 @@ class CertifiedRemoval(NoisyHead):
             noise_scale=noise_scale,
             max_passes=max_passes,
             noise_seed=noise_seed,
-            dirpath=dirpath,
-            ids=ids,
-            purge_checkpoints=purge_checkpoints,
+            **common,
         )
 
     def check_head(self, outputs: int, rows: int) -> None:

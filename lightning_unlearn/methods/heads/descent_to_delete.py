@@ -1,16 +1,57 @@
 """Descent on the retained rows' loss, then Gaussian noise (after Neel et al., 2021)."""
 
-import os
-from typing import Any
+from typing import Any, Unpack
 
 from torch import Tensor
 
 from lightning_unlearn.accounting.bounds import descent_steps
-from lightning_unlearn.data.ids import IdSource
+from lightning_unlearn.engine.method import Common
 from lightning_unlearn.errors import UnlearningError, check_count
-from lightning_unlearn.methods.heads.solved import DEFAULT_NOISE, FIXED_REFERENCE, SolvedHead
+from lightning_unlearn.methods.heads.solved import DEFAULT_NOISE, FixedSteps, SolvedHead
 from lightning_unlearn.methods.heads.solvers import LEAST_TOLERANCE, minimise
 from lightning_unlearn.methods.heads.task import Release, Task
+
+
+class DescentSteps(FixedSteps["DescentToDelete"]):
+    """The published update: k gradient steps for each request, from the last weights without their noise."""
+
+    def fit_head(self, task: Task) -> Release:
+        method, parameters = self.method, self.parameters(task.outputs, len(task.rows))
+        trained = minimise(method.objective(task), method.start(task), parameters["tolerance"], method.max_passes)
+        return self._release(task, trained.weights, parameters)
+
+    def unlearn_head(self, task: Task) -> Release:
+        objective, weights, parameters = self.method.objective(task), self.method.start(task), dict(task.notes)
+        for _ in range(parameters["steps"]):
+            weights -= descent_steps.step_size(parameters) * objective.gradient(weights)
+        return self._release(task, weights, parameters)
+
+    def calibrate(self, problem: dict[str, Any]) -> dict[str, Any]:
+        method = self.method
+        allowed = (method.noise_scale or DEFAULT_NOISE) * method.mu
+        error = max(allowed / 100, LEAST_TOLERANCE / method.weight_decay)  # e₀
+        parameters = {"bound": "descent_steps", **problem, "tolerance": method.weight_decay * error}
+        if error >= allowed:
+            raise UnlearningError(
+                f"float64 cannot train closely enough. Use `noise_scale` ≥ {2 * error / method.mu:.3g}."
+            )
+        enough = descent_steps.least_steps(parameters, allowed)
+        if method.steps is None and enough > method.max_passes:
+            raise UnlearningError(
+                f"Each request would take {enough:,} steps, and `max_passes` is {method.max_passes:,}. Raise "
+                "`weight_decay`, or leave out `max_forget` to solve to a tolerance."
+            )
+        parameters["steps"] = method.steps or enough
+        least = descent_steps.distance(parameters) / method.mu
+        if method.noise_scale is not None and parameters["steps"] < enough:
+            raise UnlearningError(
+                f"These values do not reach ε = {method.epsilon:g}. Use `steps` ≥ {enough:,}, or `noise_scale` ≥ "
+                f"{1.001 * least:.4g}."
+            )
+        return parameters | {"noise_scale": method.noise_scale or (DEFAULT_NOISE if method.steps is None else least)}
+
+    def _release(self, task: Task, weights: Tensor, parameters: dict[str, Any]) -> Release:
+        return self.noised(task, weights, parameters, keep={"weights": {"weights": weights}}, leftovers=["weights"])
 
 
 class DescentToDelete(SolvedHead):
@@ -20,15 +61,24 @@ class DescentToDelete(SolvedHead):
     It takes more passes than `Newton`, and has no leftovers.
 
     Args:
-        epsilon: With `delta`, the guarantee of each certificate.
-        weight_decay: λ, against the mean loss.
-        noise_scale: σ, on each weight. By default 0.05, or with `steps` the least that reaches ε.
-        retain_sensitivity: For a single logit, lower σ by the curvature that the retained rows guarantee.
+        epsilon: How far the model may be told from one that never saw the rows. Raising it weakens the guarantee,
+            and needs less noise.
+        delta: The chance that `epsilon` fails to hold. Keep it well below one over the number of rows.
+        weight_decay: λ, the penalty λ‖w‖²/2 on top of the mean loss. Raising it makes requests quicker, and costs
+            accuracy.
+        noise_scale: σ, the standard deviation of the noise on each weight, and so on a logit. Raising it saves passes,
+            and costs accuracy. By default 0.05, or with `steps` the least that reaches `epsilon`.
+        retain_sensitivity: For a single logit, use less noise where the retained rows guarantee enough curvature.
+            That takes one more pass.
         max_forget: Take the published fixed gradient steps instead, for at most this many rows over all requests.
-        steps: With `max_forget`: k, for each request. By default the least that reach ε.
-        max_passes: Over the features, before a solve gives up and nothing is certified.
-        noise_seed: For tests. It is listed on the certificate.
+            Raising it needs more steps or more noise.
+        steps: With `max_forget`, the gradient steps of each request, at one pass each. Raising it needs less noise. By
+            default the least that reach `epsilon`.
+        max_passes: The most passes over the cached features before a solve gives up, and nothing is certified.
+        noise_seed: For tests. Whoever knows it can remove the noise, so the certificate lists it as an assumption.
     """
+
+    fixed_steps = DescentSteps
 
     def __init__(
         self,
@@ -42,9 +92,7 @@ class DescentToDelete(SolvedHead):
         steps: int | None = None,
         max_passes: int = 2000,
         noise_seed: int | None = None,
-        dirpath: str | os.PathLike[str] | None = None,
-        ids: IdSource = None,
-        purge_checkpoints: bool = False,
+        **common: Unpack[Common],
     ) -> None:
         super().__init__(
             epsilon=epsilon,
@@ -55,58 +103,14 @@ class DescentToDelete(SolvedHead):
             max_forget=max_forget,
             max_passes=max_passes,
             noise_seed=noise_seed,
-            dirpath=dirpath,
-            ids=ids,
-            purge_checkpoints=purge_checkpoints,
+            **common,
         )
         if steps is not None and max_forget is None:
             raise ValueError("A fixed number of `steps` needs `max_forget`, the most rows that will ever be forgotten.")
         self.steps = None if steps is None else check_count("steps", steps)
 
     def fit_head(self, task: Task) -> Release:
-        if self.max_forget is None:
-            return self.solve_to_tolerance(task)
-        parameters = self.fixed_parameters(task.outputs, len(task.rows))
-        trained = minimise(self.objective(task), self.start(task), parameters["tolerance"], self.max_passes)
-        return self._noised(task, trained.weights, parameters)
+        return self.solve_to_tolerance(task)
 
     def unlearn_head(self, task: Task) -> Release:
-        if self.max_forget is None:
-            return self.solve_to_tolerance(task)
-        objective, weights, parameters = self.objective(task), self.start(task), dict(task.notes)
-        for _ in range(parameters["steps"]):
-            weights -= descent_steps.step_size(parameters) * objective.gradient(weights)
-        return self._noised(task, weights, parameters)
-
-    def calibrate(self, problem: dict[str, Any]) -> dict[str, Any]:
-        allowed = (self.noise_scale or DEFAULT_NOISE) * self.mu
-        error = max(allowed / 100, LEAST_TOLERANCE / self.weight_decay)  # e₀
-        parameters = {"bound": "descent_steps", **problem, "tolerance": self.weight_decay * error}
-        if error >= allowed:
-            raise UnlearningError(
-                f"float64 cannot train closely enough. Use `noise_scale` ≥ {2 * error / self.mu:.3g}."
-            )
-        enough = descent_steps.least_steps(parameters, allowed)
-        if self.steps is None and enough > self.max_passes:
-            raise UnlearningError(
-                f"Each request would take {enough:,} steps, and `max_passes` is {self.max_passes:,}. Raise "
-                "`weight_decay`, or leave out `max_forget` to solve to a tolerance."
-            )
-        parameters["steps"] = self.steps or enough
-        least = descent_steps.distance(parameters) / self.mu
-        if self.noise_scale is not None and parameters["steps"] < enough:
-            raise UnlearningError(
-                f"These values do not reach ε = {self.epsilon:g}. Use `steps` ≥ {enough:,}, or `noise_scale` ≥ "
-                f"{1.001 * least:.4g}."
-            )
-        return parameters | {"noise_scale": self.noise_scale or (DEFAULT_NOISE if self.steps is None else least)}
-
-    def _noised(self, task: Task, weights: Tensor, parameters: dict[str, Any]) -> Release:
-        return Release(
-            task.noised(weights, parameters["noise_scale"]),
-            parameters,
-            FIXED_REFERENCE,
-            keep={"weights": {"weights": weights}},  # the next request goes on without the noise
-            leftovers=["weights"],
-            notes=parameters,
-        )
+        return self.solve_to_tolerance(task)

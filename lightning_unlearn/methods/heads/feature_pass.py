@@ -22,20 +22,6 @@ from lightning_unlearn.records.idsets import Ids, name_some
 _ROUND_BYTES = 2**25  # of records that the ranks make, in all, between two meetings
 
 
-def check_rows(run: Run) -> Rows:
-    """The rows of a fit, if each can be cached once under its id."""
-    if run.rows is None:
-        raise UnlearningError(
-            "A linear head caches each row's features under its id, and the rows of this training data cannot be "
-            "told apart. Pass one DataLoader over a map-style data set, with one of torch's own samplers."
-        )
-    if run.rows.weighted:
-        raise UnlearningError("A linear head counts every row once, so it cannot honour a WeightedRandomSampler.")
-    if run.rows.batch_size is None:
-        raise UnlearningError("A linear head needs a data set of single rows. Give the DataLoader a `batch_size`.")
-    return run.rows
-
-
 def encode_rows(run: Run, probe: LinearProbe, rows: Rows) -> Iterator[Records]:
     """The records of `rows` in their order, on every rank. All ranks must read it to the end, or fail together.
 

@@ -11,11 +11,13 @@ from lightning_unlearn.accounting import ConvexLangevin, RenyiAccountant
 from lightning_unlearn.accounting.langevin import head_chain, noise_scale_at
 from lightning_unlearn.accounting.search import rounded_up
 from lightning_unlearn.accounting.stretches import as_stretches
+from lightning_unlearn.engine.algorithm import Training
+from lightning_unlearn.engine.needs import Additions
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.clipping import clip_
 from lightning_unlearn.mechanisms.langevin_options import Options
-from lightning_unlearn.methods.heads.base import HeadMethod
+from lightning_unlearn.methods.heads.base import CachedHead
 from lightning_unlearn.methods.heads.objectives import head_objective
 from lightning_unlearn.methods.heads.task import Release, Task
 
@@ -23,19 +25,18 @@ _LOUD = 1.0  # the noise in a logit above which training warns
 _REFERENCE = "The same number of steps, with the same settings, on the retained rows alone from the start."
 
 
-class ConvexChain(HeadMethod):
+class ConvexChain(CachedHead):
     """Full-batch steps from zero, θ ← Π(θ − η∇f(θ) + sZ): the Trainer's number in a fit, the least for a request."""
 
     name = "Langevin"
-    accepts_new_rows = False
+    needs = replace(CachedHead.needs, additions=Additions.NONE)
 
     def __init__(self, options: Options) -> None:
-        super().__init__(dirpath=None, ids=None, purge_checkpoints=False)
         self.options = options
         self.epsilon, self.delta, self.noise_seed = options.epsilon, options.delta, options.noise_seed
         self._fit_steps, self._first = 0, True
 
-    def check_fit(self, run: Run) -> None:
+    def prepare(self, run: Run) -> Training:
         if self.options.grad_clip is not None or self.options.declared:
             raise UnlearningError(
                 "A LinearProbe's constants are enforced by its unit rows, and clipping could break the contraction. "
@@ -50,7 +51,7 @@ class ConvexChain(HeadMethod):
         if notes := run.history.facts.state.get("notes"):
             self.options.check_unchanged(notes["settings"])
         self._first = not notes
-        super().check_fit(run)
+        return super().prepare(run)
 
     def check_head(self, outputs: int, rows: int) -> None:
         if self._first:

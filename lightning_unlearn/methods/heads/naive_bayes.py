@@ -1,11 +1,11 @@
 """Gaussian naive Bayes on frozen features, from integer sums."""
 
-import os
+from typing import Unpack
 
 import torch
 from torch import Tensor
 
-from lightning_unlearn.data.ids import IdSource
+from lightning_unlearn.engine.method import Common
 from lightning_unlearn.errors import check_number
 from lightning_unlearn.mechanisms.fixed_point import UNIT
 from lightning_unlearn.methods.heads.summaries import Sums, Terms, by_class
@@ -23,15 +23,8 @@ class NaiveBayes(SummedHead):
         var_smoothing: The share of the largest feature's variance that is added to all variances.
     """
 
-    def __init__(
-        self,
-        *,
-        var_smoothing: float = 1e-9,
-        dirpath: str | os.PathLike[str] | None = None,
-        ids: IdSource = None,
-        purge_checkpoints: bool = False,
-    ) -> None:
-        super().__init__(dirpath=dirpath, ids=ids, purge_checkpoints=purge_checkpoints)
+    def __init__(self, *, var_smoothing: float = 1e-9, **common: Unpack[Common]) -> None:
+        super().__init__(**common)
         self.var_smoothing = check_number("var_smoothing", var_smoothing, allow_zero=True)
 
     def terms(self, features: Tensor, targets: Tensor, outputs: int) -> Terms:

@@ -1,10 +1,10 @@
 """Ridge regression on frozen features, from integer sums."""
 
-import os
+from typing import Unpack
 
 from torch import Tensor
 
-from lightning_unlearn.data.ids import IdSource
+from lightning_unlearn.engine.method import Common
 from lightning_unlearn.errors import check_number
 from lightning_unlearn.mechanisms.fixed_point import UNIT
 from lightning_unlearn.methods.heads import summaries
@@ -20,21 +20,15 @@ class Ridge(SummedHead):
     Labels become targets of +1 for a row's class and −1 for the others. Floating-point targets are regressed on.
 
     Args:
-        weight_decay: λ, against the summed squared error: scikit-learn's `alpha`. The bias is not penalised.
+        weight_decay: λ, against the summed squared error: scikit-learn's `alpha`. Raising it shrinks the weights, and
+            costs no time. The bias is not penalised.
     """
 
     regresses = True
     least_outputs = 1
 
-    def __init__(
-        self,
-        *,
-        weight_decay: float = 0.01,
-        dirpath: str | os.PathLike[str] | None = None,
-        ids: IdSource = None,
-        purge_checkpoints: bool = False,
-    ) -> None:
-        super().__init__(dirpath=dirpath, ids=ids, purge_checkpoints=purge_checkpoints)
+    def __init__(self, *, weight_decay: float = 0.01, **common: Unpack[Common]) -> None:
+        super().__init__(**common)
         self.weight_decay = check_number("weight_decay", weight_decay)
 
     def terms(self, features: Tensor, targets: Tensor, outputs: int) -> Terms:

@@ -1,5 +1,6 @@
 """What a method for linear heads is given, and what it gives back."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,3 +74,21 @@ class Release:
     leftovers: Collection[str] = ()
     notes: dict[str, Any] = field(default_factory=dict)
     cost: dict[str, Any] = field(default_factory=dict)
+
+
+class Head(ABC):
+    """From cached features to a head's weights. `fit_head` and `unlearn_head` run on rank 0 alone."""
+
+    def check_head(self, outputs: int, rows: int) -> None:  # noqa: B027
+        """Refuse to fit a head of this size, before the pass over the data."""
+
+    def check_request(self, notes: Mapping[str, Any], outputs: int, retained: int) -> None:  # noqa: B027
+        """Refuse a request that keeps `retained` rows of the head whose release left `notes`."""
+
+    @abstractmethod
+    def fit_head(self, task: Task) -> Release:
+        """The head after a fit, which may be a later one."""
+
+    @abstractmethod
+    def unlearn_head(self, task: Task) -> Release:
+        """The head after a request. The weights in the model are not to be read: they may be older."""

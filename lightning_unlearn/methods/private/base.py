@@ -1,9 +1,8 @@
 """The driver of the methods whose training is a chain of DP-SGD steps."""
 
-import os
 from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,13 +11,15 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 from lightning_unlearn.accounting.sampled import SampledGaussian, epoch_steps
 from lightning_unlearn.accounting.stretches import forgotten_in
-from lightning_unlearn.data.ids import IdSource
-from lightning_unlearn.engine.callback import UnlearningCallback
+from lightning_unlearn.data.sources import Ability
+from lightning_unlearn.engine.algorithm import Algorithm, Training
+from lightning_unlearn.engine.needs import Additions, Liberty, Loop, Needs
 from lightning_unlearn.engine.run import Outcome, Run
-from lightning_unlearn.errors import UnlearningError, check_count, check_number, first_few
+from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.mechanisms.noise import describe_generator
 from lightning_unlearn.methods.private.chain import Chain, Snapshot
-from lightning_unlearn.methods.private.checks import check_rows, check_training, trainer_steps
+from lightning_unlearn.methods.private.checks import trainer_steps
+from lightning_unlearn.methods.private.row_checks import check_layers
 from lightning_unlearn.methods.private.row_probe import monitored
 from lightning_unlearn.methods.private.walk import Walk
 from lightning_unlearn.records.idsets import Ids
@@ -38,32 +39,20 @@ _REFERENCE = (
 )
 
 
-class PrivateMethod(UnlearningCallback):
+class PrivateChain(Algorithm):
     """Runs `fit` as DP-SGD and keeps its record. A model's place in the chain is found from its digest alone."""
 
-    prepared = True
-    syncs_gradients = True
-    reads_weights = False
-    accepts_new_rows = False
-
-    def __init__(
-        self,
-        *,
-        epsilon: float,
-        delta: float,
-        noise_seed: int | None,
-        dirpath: str | os.PathLike[str] | None = None,
-        ids: IdSource = None,
-        purge_checkpoints: bool = False,
-    ) -> None:
-        super().__init__(dirpath=dirpath, ids=ids, purge_checkpoints=purge_checkpoints)
-        self.epsilon, self.delta = check_number("epsilon", epsilon), check_number("delta", delta, below=1)
-        self.noise_seed = None if noise_seed is None else check_count("noise_seed", noise_seed, least=0)
-        self._walk: Walk | None = None
-        self._end = 0  # the step of the chain at which the running fit is to stop
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_walk": None}
+    needs = Needs(
+        rows=Ability.COUNT | Ability.POSITION | Ability.REBATCH | Ability.EVEN,
+        additions=Additions.NONE,
+        forbids=Liberty.MANUAL_OPTIMIZATION | Liberty.LOSS_SCALING | Liberty.VARYING_ACCUMULATION,
+        prepared=True,
+        loop=Loop.UNSYNCED,
+        reads_weights=False,
+    )
+    epsilon: float
+    delta: float
+    noise_seed: int | None
 
     @abstractmethod
     def new_chain(self, rows: int, steps_per_epoch: int, steps: int) -> Chain:
@@ -73,7 +62,7 @@ class PrivateMethod(UnlearningCallback):
     def check_chain(self, chain: Chain, rows: int) -> None:
         """Refuse to go on with a stored chain, on that many rows, under this callback's arguments."""
 
-    def foresee(self, chain: Chain, end: int) -> None:
+    def foresee(self, run: Run, chain: Chain, end: int) -> None:
         """A fit is about to take the chain to the step `end`."""
 
     def marked(self, chain: Chain, step: int) -> bool:
@@ -82,11 +71,9 @@ class PrivateMethod(UnlearningCallback):
 
     # Training
 
-    def check_fit(self, run: Run) -> None:
-        trainer, rows = run.trainer, check_rows(run)
-        if self._walk is not None and self._walk.run is run:  # the loader is being rebuilt
-            return
-        check_training(trainer, run.model)
+    def prepare(self, run: Run) -> Training:
+        trainer, rows = run.trainer, run.counted
+        check_layers(run.model)
         groups = trainer.accumulate_grad_batches
         chain, weights = Chain.of(run.history.facts.state), run.ranks.broadcast(run.before.weights)
         retained = retained_rows(run, run.history.forgotten) or len(rows)
@@ -103,52 +90,7 @@ class PrivateMethod(UnlearningCallback):
             if chain.known[weights] < chain.steps and chain.finished:
                 chain.assume(_REWOUND)
             chain.move_to(chain.known[weights], retained)
-        self._walk = self.walk(run, chain, retained, weights, durable=True)
-
-    def train_loader(self, run: Run) -> Iterable[Any]:
-        walk = self._current
-        return walk.new_loader(walk.chain.epoch_steps, run.trainer.accumulate_grad_batches)
-
-    def begin_fit(self, run: Run) -> None:
-        trainer, walk = run.trainer, self._current
-        if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers):
-            raise UnlearningError("LBFGS reads the loss without noise, many times a step. Use SGD or Adam.")
-        chain = walk.chain
-        if trainer.ckpt_path and trainer.global_step and not chain.steps:
-            raise UnlearningError(
-                f"This checkpoint has had {trainer.global_step:,} steps that {self.name} has no record of, so no bound "
-                "covers them. Train fresh weights. If it never saw these rows, load its weights before `fit` and "
-                "leave out `ckpt_path`."
-            )
-        if chain.steps and not chain.finished and not trainer.global_step:  # unlike a resumed fit, this adds to a stop
-            chain.assume(_STOPPED)
-        stop = trainer_steps(trainer, chain.epoch_steps, trainer.accumulate_grad_batches)
-        self._end = chain.steps + max(stop - trainer.global_step, 0)
-        self.foresee(chain, self._end)
-        if self.noise_seed is not None:
-            chain.assume(_SEEDED)
-        if names := monitored(trainer):
-            chain.assume(f"What steered training, {first_few(names)}, was computed without the forgotten rows.")
-        chain.finished = False
-        run.ranks.broadcast_(named_tensors(run.model).values())
-        run.ranks.together(walk.save)
-        walk.join(trainer)
-
-    def end_fit(self, run: Run) -> None:
-        trainer, walk = run.trainer, self._current
-        chain, stopped, self._walk = walk.chain, walk.origin + walk.steps, None
-        walk.close(trainer)
-        if not walk.steps:
-            return
-        run.ranks.together(lambda: walk.record(snapshot=True))
-        if trainer.should_stop and any(isinstance(other, EarlyStopping) for other in trainer.callbacks):  # type: ignore[attr-defined]
-            # The moment of stopping was read off the model, so it is hidden only by the bound for all planned steps.
-            marks = [
-                step for step in range(stopped + 1, self._end + 1) if step == self._end or self.marked(chain, step)
-            ]
-            chain.idle_until(marks)
-        chain.snapshots, chain.finished = self.worth_keeping(chain), chain.steps >= self._end
-        run.ranks.together(walk.save)
+        return _Fit(self, self.walk(run, chain, retained, weights, durable=True))
 
     def worth_keeping(self, chain: Chain) -> list[Snapshot]:
         """The snapshots that a request could use: the first, which is whole, the marked ones and the last."""
@@ -159,12 +101,6 @@ class PrivateMethod(UnlearningCallback):
         """Steps at the end of the chain, for a fit or else a request."""
         marked, seed = partial(self.marked, chain), self.noise_seed
         return Walk(run, chain, weights=weights, eligible=retained, marked=marked, seed=seed, durable=durable)
-
-    @property
-    def _current(self) -> Walk:
-        if self._walk is None:
-            raise UnlearningError(f"{self.name} was not set up for this fit.")
-        return self._walk
 
     # Requests
 
@@ -242,6 +178,57 @@ class PrivateMethod(UnlearningCallback):
             obsolete=run.ranks.on_zero(lambda: chain.unnamed(folder)),
             cost={"steps": steps, "training_steps": chain.planned_steps},
         )
+
+
+@dataclass
+class _Fit(Training):
+    method: PrivateChain
+    walk: Walk
+    last: int = 0  # the step of the chain at which the fit is to stop
+
+    def batches(self) -> Iterable[Any]:
+        return self.walk.new_loader(self.walk.chain.epoch_steps, self.walk.run.trainer.accumulate_grad_batches)
+
+    def begin(self) -> None:
+        method, walk, run, trainer = self.method, self.walk, self.walk.run, self.walk.run.trainer
+        if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers):
+            raise UnlearningError("LBFGS reads the loss without noise, many times a step. Use SGD or Adam.")
+        chain = walk.chain
+        if trainer.ckpt_path and trainer.global_step and not chain.steps:
+            raise UnlearningError(
+                f"This checkpoint has had {trainer.global_step:,} steps that {method.name} has no record of, so no "
+                "bound covers them. Train fresh weights. If it never saw these rows, load its weights before `fit` and "
+                "leave out `ckpt_path`."
+            )
+        if chain.steps and not chain.finished and not trainer.global_step:  # unlike a resumed fit, this adds to a stop
+            chain.assume(_STOPPED)
+        stop = trainer_steps(trainer, chain.epoch_steps, trainer.accumulate_grad_batches)
+        self.last = chain.steps + max(stop - trainer.global_step, 0)
+        method.foresee(run, chain, self.last)
+        if method.noise_seed is not None:
+            chain.assume(_SEEDED)
+        if names := monitored(trainer):
+            chain.assume(f"What steered training, {first_few(names)}, was computed without the forgotten rows.")
+        chain.finished = False
+        run.ranks.broadcast_(named_tensors(run.model).values())
+        run.ranks.together(walk.save)
+        walk.join(trainer)
+
+    def end(self) -> None:
+        method, walk, run, trainer = self.method, self.walk, self.walk.run, self.walk.run.trainer
+        chain, stopped = walk.chain, walk.origin + walk.steps
+        walk.close(trainer)
+        if not walk.steps:
+            return
+        run.ranks.together(lambda: walk.record(snapshot=True))
+        if trainer.should_stop and any(isinstance(other, EarlyStopping) for other in trainer.callbacks):  # type: ignore[attr-defined]
+            # The moment of stopping was read off the model, so it is hidden only by the bound for all planned steps.
+            marks = [
+                step for step in range(stopped + 1, self.last + 1) if step == self.last or method.marked(chain, step)
+            ]
+            chain.idle_until(marks)
+        chain.snapshots, chain.finished = method.worth_keeping(chain), chain.steps >= self.last
+        run.ranks.together(walk.save)
 
 
 def retained_rows(run: Run, forgotten: Ids) -> int:

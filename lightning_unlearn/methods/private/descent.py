@@ -1,25 +1,24 @@
 """The driver of private chains whose optimizer is the library's own, so that a request can take further steps."""
 
-from contextlib import ExitStack
-from typing import Any
-
-from lightning.pytorch import LightningModule
+from dataclasses import replace
 
 from lightning_unlearn._lightning.descent import own_optimizer, run_steps
 from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn.accounting.sampled import epoch_steps
+from lightning_unlearn.engine.admission import admit
+from lightning_unlearn.engine.algorithm import Training
 from lightning_unlearn.engine.attributes import check_attributes
 from lightning_unlearn.engine.modes import training_mode
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError
-from lightning_unlearn.methods.private.base import PrivateMethod
+from lightning_unlearn.methods.private.base import PrivateChain
 from lightning_unlearn.methods.private.chain import Chain
-from lightning_unlearn.methods.private.checks import check_rows, check_training
 from lightning_unlearn.methods.private.private_gradient import ProjectedDescent
+from lightning_unlearn.methods.private.row_checks import check_layers
 from lightning_unlearn.store.state import Digests, named_tensors
 
 
-class DescentMethod(PrivateMethod):
+class DescentChain(PrivateChain):
     """Steps with `ProjectedDescent`, at the `lr`, `weight_decay` and `radius` in its chain's settings.
 
     Attributes:
@@ -27,38 +26,29 @@ class DescentMethod(PrivateMethod):
     """
 
     full_batch = False
-    _stack: ExitStack | None = None
+    needs = replace(PrivateChain.needs, optimizer=ProjectedDescent)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_stack": None}
-
-    def take_over(self, model: LightningModule, stack: ExitStack) -> None:
-        """Replace the module's optimizer, from a fit's `setup` until `stack` is closed."""
-        self._stack = stack
-        stack.enter_context(own_optimizer(model, lambda: ProjectedDescent(model.parameters())))
-
-    def check_fit(self, run: Run) -> None:
-        if self.full_batch and self._stack is not None:
+    def prepare(self, run: Run) -> Training:
+        if self.full_batch:
             limit = run.trainer.limit_train_batches
             if isinstance(limit, int) or limit < 1:
                 raise UnlearningError("With declared constants each step reads all rows. Remove `limit_train_batches`.")
-            self._stack.enter_context(shadowed(run.trainer, accumulate_grad_batches=self._groups(run, 1.0)))
-        super().check_fit(run)
+            run.stack.enter_context(shadowed(run.trainer, accumulate_grad_batches=self._groups(run, 1.0)))
+        return super().prepare(run)
 
-    def begin_fit(self, run: Run) -> None:
+    def foresee(self, run: Run, chain: Chain, end: int) -> None:
         (optimizer,) = run.trainer.optimizers
         if not isinstance(optimizer, ProjectedDescent):
             raise UnlearningError(f"{self.name} steps by itself, but a callback has put in {type(optimizer).__name__}.")
-        _configure(optimizer, self._current.chain)
-        super().begin_fit(run)
+        _configure(optimizer, chain)
 
     def check_replay(self, run: Run) -> None:
         """Refuse a request whose steps could not be taken, or that would leave a copy of the old weights behind."""
-        check_rows(run)
+        admit(self, run)
         shapes: set[object] = {p.shape for p in run.model.parameters() if p.requires_grad and p.ndim > 1}
         run.ranks.together(lambda: check_attributes(run, shapes))
         with training_mode(run, ()):
-            check_training(run.trainer, run.model)
+            check_layers(run.model)
 
     def replay(self, run: Run, chain: Chain, retained: int, steps: int) -> None:
         """Take exactly that many steps on the retained rows, with fresh batches and noise."""
@@ -81,7 +71,7 @@ class DescentMethod(PrivateMethod):
 
     def _groups(self, run: Run, rate: float) -> int:
         """Into how many batches a step is cut, so that each is about as large as the loader's."""
-        rows = check_rows(run)
+        rows = run.counted
         return epoch_steps(max(round(rate * len(rows)), 1), run.ranks.broadcast(rows.batch_size or 1) * run.ranks.size)
 
 

@@ -17,20 +17,19 @@ from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.langevin_options import Options
 from lightning_unlearn.methods.private.chain import Chain, Snapshot
-from lightning_unlearn.methods.private.checks import check_rows
-from lightning_unlearn.methods.private.descent import DescentMethod
+from lightning_unlearn.methods.private.descent import DescentChain
 from lightning_unlearn.methods.private.steps import Sampling
 
 _MOST_TRAININGS = 1000  # that a request under declared constants may cost
 
 
-class NetworkChain(DescentMethod):
+class NetworkChain(DescentChain):
     """What the two chains on a network share."""
 
     name = "Langevin"
 
     def __init__(self, options: Options) -> None:
-        super().__init__(epsilon=options.epsilon, delta=options.delta, noise_seed=options.noise_seed)
+        self.epsilon, self.delta, self.noise_seed = options.epsilon, options.delta, options.noise_seed
         self.options = options
 
     def settings(self) -> dict[str, Any]:
@@ -116,8 +115,8 @@ class DeclaredChain(NetworkChain):
 
     def check(self, run: Run) -> tuple[Chain, int, int]:
         chain, retained = self.stored_chain(run)
-        self.check_chain(chain, len(check_rows(run)))
         self.check_replay(run)
+        self.check_chain(chain, len(run.counted))
         self.check_latest(run, chain)
         return chain, retained, self._request_steps(chain)
 

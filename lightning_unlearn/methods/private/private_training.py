@@ -1,32 +1,37 @@
 """DP-SGD, whose model needs no change to forget a few rows."""
 
-import os
 import warnings
+from dataclasses import replace
+from typing import Unpack
 
 from lightning_unlearn.accounting.sampled import SampledGaussian, capacity
 from lightning_unlearn.accounting.search import rounded_up
-from lightning_unlearn.data.ids import IdSource
+from lightning_unlearn.engine.callback import UnlearningCallback
+from lightning_unlearn.engine.method import Common
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.errors import UnlearningError, check_count, check_number
-from lightning_unlearn.methods.private.base import PrivateMethod
+from lightning_unlearn.methods.private.base import PrivateChain
 from lightning_unlearn.methods.private.chain import Chain
 from lightning_unlearn.methods.private.steps import Sampling
 
 
-class PrivateTraining(PrivateMethod):
+class PrivateTraining(UnlearningCallback, PrivateChain):
     """Trains with the module's own optimizer on Poisson batches, with each row's gradient clipped and noise added.
 
     `unlearn` then certifies the model as it stands, until the forgotten rows together would exceed the budget.
 
     Args:
-        epsilon: With `delta`, the guarantee for all forgotten rows together.
-        grad_clip: C, the norm that each row's gradient is clipped to.
-        max_forget: The rows, over all requests, that the noise is calibrated for.
-        total_steps: The steps that it is calibrated for, if later fits will add to those of the first.
-        noise_seed: For tests. It is listed on the certificate.
+        epsilon: How far the model may be told from one that never saw the rows. Raising it weakens the guarantee,
+            and needs less noise.
+        delta: The chance that `epsilon` fails to hold. Keep it well below one over the number of rows.
+        grad_clip: C, the norm that each row's gradient is clipped to. The noise grows in proportion.
+        max_forget: The rows, over all requests, that the noise is calibrated for. Raising it costs accuracy.
+        total_steps: The optimizer steps that the noise is calibrated for, if later fits will add to those of the first.
+            Raising it adds noise to every step.
+        noise_seed: For tests. Whoever knows it can remove the noise, so the certificate lists it as an assumption.
     """
 
-    reads_retained = False
+    needs = replace(PrivateChain.needs, reads_retained=False)
 
     def __init__(
         self,
@@ -37,18 +42,11 @@ class PrivateTraining(PrivateMethod):
         max_forget: int = 1,
         total_steps: int | None = None,
         noise_seed: int | None = None,
-        dirpath: str | os.PathLike[str] | None = None,
-        ids: IdSource = None,
-        purge_checkpoints: bool = False,
+        **common: Unpack[Common],
     ) -> None:
-        super().__init__(
-            epsilon=epsilon,
-            delta=delta,
-            noise_seed=noise_seed,
-            dirpath=dirpath,
-            ids=ids,
-            purge_checkpoints=purge_checkpoints,
-        )
+        super().__init__(**common)
+        self.epsilon, self.delta = check_number("epsilon", epsilon), check_number("delta", delta, below=1)
+        self.noise_seed = None if noise_seed is None else check_count("noise_seed", noise_seed, least=0)
         self.grad_clip = check_number("grad_clip", grad_clip)
         self.max_forget = check_count("max_forget", max_forget)
         self.total_steps = None if total_steps is None else check_count("total_steps", total_steps)
@@ -67,7 +65,7 @@ class PrivateTraining(PrivateMethod):
         if self.grad_clip != chain.sampling.grad_clip:
             raise UnlearningError(f"Training began with grad_clip={chain.sampling.grad_clip:g}, which stays fixed.")
 
-    def foresee(self, chain: Chain, end: int) -> None:
+    def foresee(self, run: Run, chain: Chain, end: int) -> None:
         if end > chain.settings["calibrated"]:
             warnings.warn(
                 f"The noise was calibrated for {chain.settings['calibrated']:,} steps, and this fit goes on to "

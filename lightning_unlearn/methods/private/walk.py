@@ -10,7 +10,7 @@ from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.methods.private.chain import Chain
-from lightning_unlearn.methods.private.checks import check_rows, check_untouched, untrained_digests
+from lightning_unlearn.methods.private.checks import check_untouched, untrained_digests
 from lightning_unlearn.methods.private.poisson import PoissonLoader, PoissonSampler
 from lightning_unlearn.methods.private.steps import PrivateSteps
 from lightning_unlearn.store.state import Digests
@@ -46,7 +46,7 @@ class Walk(PrivateSteps):
 
     def new_loader(self, steps: int, groups: int) -> PoissonLoader:
         """Batches for `steps` steps an epoch. No two loaders repeat a draw."""
-        rows, ranks, rate = check_rows(self.run), self.run.ranks, self.chain.sampling.sample_rate
+        rows, ranks, rate = self.run.counted, self.run.ranks, self.chain.sampling.sample_rate
         self._loaders += 1
         key = self._batch_key + self._loaders.to_bytes(8)
         self.loader = PoissonLoader(rows, PoissonSampler(len(rows), rate, steps, key, groups, ranks.rank, ranks.size))

@@ -4,20 +4,12 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from lightning.pytorch import Trainer, callbacks
+from lightning.pytorch import Trainer
 
 from lightning_unlearn._lightning.host import has_budget
 from lightning_unlearn.accounting.sharding import stage_steps
 from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.errors import UnlearningError
-
-_ACT_ON_TRAINING = (
-    callbacks.BaseFinetuning,
-    callbacks.GradientAccumulationScheduler,
-    callbacks.ModelPruning,
-    callbacks.StochasticWeightAveraging,
-    callbacks.WeightAveraging,
-)
 
 
 @dataclass(frozen=True)
@@ -117,13 +109,3 @@ def changes(then: dict[str, Any], now: dict[str, Any]) -> str:
     """Describe the settings that differ. One that only one side has is passed over: releases of torch add them."""
     differing = [name for name in then if name in now and then[name] != now[name]]
     return "; ".join(f"{name} was {then[name]!r:.40} and is now {now[name]!r:.40}" for name in differing[:5])
-
-
-def refuse_weight_callbacks(trainer: Trainer) -> None:
-    """Refuse callbacks that would change the ensemble behind the stages' back, or do nothing."""
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, _ACT_ON_TRAINING):
-            raise UnlearningError(
-                f"The Trainer's {type(callback).__name__} would not reach SISA's members, which train in stages of "
-                "their own. Return it from the member's `configure_callbacks` instead."
-            )

@@ -1,20 +1,23 @@
 """Sharded, isolated, sliced and aggregated training (Bourtoule et al., 2021)."""
 
-import os
 import warnings
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Unpack
 
 import numpy as np
 import torch
 
-from lightning_unlearn.data.ids import IdSource
 from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.data.sources import Ability
+from lightning_unlearn.engine.admission import admit_rows
+from lightning_unlearn.engine.algorithm import Algorithm, Training
 from lightning_unlearn.engine.callback import UnlearningCallback
+from lightning_unlearn.engine.method import Common
+from lightning_unlearn.engine.needs import Liberty, Loop, Needs
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.errors import UnlearningError, check_count, first_few
 from lightning_unlearn.methods.sharded.placement import Layout, Likelihood, check_likelihood
-from lightning_unlearn.methods.sharded.recipe import Budget, Recipe, changes, refuse_weight_callbacks
+from lightning_unlearn.methods.sharded.recipe import Budget, Recipe, changes
 from lightning_unlearn.methods.sharded.replay import Replay, sharded, usable_threads
 from lightning_unlearn.methods.sharded.trainer import StageTrainer
 from lightning_unlearn.records.history import History
@@ -30,7 +33,8 @@ class SISA(UnlearningCallback):
     the same thing: they run the stages that the folder lacks for the rows in hand.
 
     Args:
-        slices: P, the slices of each shard.
+        slices: P, the slices of each shard. Raising it shortens a replay by up to a third, and stores P copies of each
+            member.
         seed: Of the rows' places, the members' starts, the batches and the augmentation.
         likelihood: How likely each id is to be withdrawn, from 0 to 1: a mapping, in which a missing id counts as 0,
             or a function of the id as text. Likely leavers go to the last slices, which are the cheapest to replay.
@@ -38,9 +42,14 @@ class SISA(UnlearningCallback):
             process would have had in the first `fit`, however many ranks there are.
     """
 
-    prepared = True
-    own_loop = True
-    atomic_fit = True  # the rows and the recipe are recorded together, before the first stage
+    needs = Needs(
+        rows=Ability.COUNT | Ability.POSITION | Ability.EVEN,
+        forbids=Liberty.ACTING_CALLBACKS,
+        prepared=True,
+        loop=Loop.OWN,
+        shared_folder=True,
+        reads_weights=False,
+    )
 
     def __init__(
         self,
@@ -49,44 +58,28 @@ class SISA(UnlearningCallback):
         seed: int = 0,
         likelihood: Likelihood = None,
         threads: int | None = None,
-        dirpath: str | os.PathLike[str] | None = None,
-        ids: IdSource = None,
-        purge_checkpoints: bool = False,
+        **common: Unpack[Common],
     ) -> None:
-        super().__init__(dirpath=dirpath, ids=ids, purge_checkpoints=purge_checkpoints)
+        super().__init__(**common)
         check_likelihood(likelihood)
         self.slices = check_count("slices", slices)
         self.seed = check_count("seed", seed, least=0)
         self.likelihood = likelihood
         self.threads = None if threads is None else check_count("threads", threads)
         self._undivided_threads = torch.get_num_threads()  # a launcher is yet to divide the cores among the ranks
-        self._plan: Replay | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_plan": None}
-
-    def bind(self, model: object) -> None:
+    def algorithm(self, model: object) -> Algorithm:
         sharded(model)
+        return self
 
-    def check_fit(self, run: Run) -> None:
-        refuse_weight_callbacks(run.trainer)
-        run.require_shared_folder()
-        self._plan = run.ranks.together(lambda: self._plan_fit(run))
-
-    def train(self, run: Run) -> None:
-        replay, self._plan = self._plan, None
-        assert replay is not None
-        run.save_state(replay.recipe.state())
-        replay.run_missing_stages(prefix="")
-        run.ranks.on_zero(replay.delete_unused)
-        for sentence in replay.caveats():
-            warnings.warn(sentence, stacklevel=1)
+    def prepare(self, run: Run) -> Training:
+        return _Stages(run, run.ranks.together(lambda: self._plan_fit(run)))
 
     def untouched(self, model: object) -> list[str]:
         return sharded(model).public_names()
 
     def check(self, run: Run) -> Replay:
-        run.require_shared_folder()
+        admit_rows(self, run)
         return run.ranks.together(lambda: self._plan_request(run))
 
     def forget(self, run: Run, plan: Replay) -> Outcome:
@@ -114,7 +107,7 @@ class SISA(UnlearningCallback):
         )
 
     def _plan_fit(self, run: Run) -> Replay:
-        rows, recorded = _rows(run), Recipe.read(run.history.facts.state)
+        rows, recorded = run.counted, Recipe.read(run.history.facts.state)
         recipe = self._recipe(run, Budget.of(run.trainer, rows), recorded)
         if recorded is not None:
             before, now = (asdict(r.budget) | r.member | {"the seeded start": r.start} for r in (recorded, recipe))
@@ -161,22 +154,21 @@ class SISA(UnlearningCallback):
         return replace(recipe, key=digest([layout, asdict(budget), member, start]))
 
     def _replay(self, run: Run, recipe: Recipe, start: str) -> Replay:
-        layout = Layout(_rows(run), recipe.layout["shards"], self.slices, self.seed, self.likelihood)
+        layout = Layout(run.counted, recipe.layout["shards"], self.slices, self.seed, self.likelihood)
         return Replay(run, recipe, layout, start, self.threads)
 
 
-def _rows(run: Run) -> Rows:
-    if run.rows is None:
-        raise UnlearningError(
-            "SISA places each row by its id, so it needs one DataLoader over a map-style data set, with one of "
-            "torch's own samplers. A stream or a custom sampler does not say which rows it serves."
-        )
-    if run.rows.weighted:
-        raise UnlearningError(
-            "SISA shuffles each stage's rows evenly, since a WeightedRandomSampler's weights come from all the rows. "
-            "Use `shuffle=True`, with fixed class weights in the member's loss."
-        )
-    return run.rows
+@dataclass
+class _Stages(Training):
+    run: Run
+    replay: Replay
+
+    def train(self) -> None:
+        self.run.save_state(self.replay.recipe.state())  # with the rows, before the first stage
+        self.replay.run_missing_stages(prefix="")
+        self.run.ranks.on_zero(self.replay.delete_unused)
+        for sentence in self.replay.caveats():
+            warnings.warn(sentence, stacklevel=1)
 
 
 def _absent(history: History, rows: Rows) -> Ids:

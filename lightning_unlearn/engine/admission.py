@@ -1,0 +1,83 @@
+"""The one place that holds a run's rows and Trainer to a method's `Needs`."""
+
+import inspect
+from collections.abc import Iterator
+
+import numpy as np
+from lightning.pytorch import LightningModule, Trainer, callbacks
+
+from lightning_unlearn._lightning.callbacks import callbacks_of
+from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.data.sources import Ability, why_unable
+from lightning_unlearn.engine.algorithm import Algorithm
+from lightning_unlearn.engine.needs import Additions, Liberty, Loop
+from lightning_unlearn.engine.run import Run
+from lightning_unlearn.engine.training_data import fingerprint
+from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.records.idsets import contains, name_some, tally
+
+_ACTING = (
+    callbacks.BaseFinetuning,
+    callbacks.GradientAccumulationScheduler,
+    callbacks.ModelPruning,
+    callbacks.StochasticWeightAveraging,
+    callbacks.WeightAveraging,
+)
+
+
+def admit(algorithm: Algorithm, run: Run) -> None:
+    """Refuse a fit, or a request that trains as a fit does, unless it meets the needs."""
+    admit_rows(algorithm, run)
+    for liberty, problem in _liberties(run.trainer, run.model):
+        if liberty in algorithm.needs.forbids:
+            raise UnlearningError(f"{algorithm.name} {problem}")
+
+
+def admit_rows(algorithm: Algorithm, run: Run) -> None:
+    """Refuse data that lacks an ability, or has rows that the guarantee does not cover."""
+    name, needs, rows, history = algorithm.name, algorithm.needs, run.rows, run.history
+    if problem := why_unable(run.opaque if rows is None else rows.source, needs.rows):
+        raise UnlearningError(f"{name} cannot pick and count the rows of this training data: {problem}.")
+    if needs.shared_folder:
+        run.require_shared_folder()
+    if rows is None:
+        return
+    if Ability.COUNT in needs.rows and not len(rows):
+        raise UnlearningError("No row is left to train on.")
+    if needs.loop is Loop.UNSYNCED:  # they share out the places in one draw
+        run.ranks.agree(
+            fingerprint(rows.ids) if run.ranks.size > 1 else None,
+            "The ranks hold their rows in different orders, so one row could enter a step twice. Seed the shuffle of "
+            "the data set, or sort it.",
+        )
+    if needs.additions is not Additions.ANY and len(history.trained):
+        _refuse_additions(algorithm, run, rows)
+
+
+def _refuse_additions(algorithm: Algorithm, run: Run, rows: Rows) -> None:
+    history, (ids, counts) = run.history, tally(rows.ids)
+    if len(new := ids[~contains(history.trained, ids)]):
+        raise UnlearningError(
+            f"{algorithm.name}'s guarantee does not cover rows added after its first fit, but the training data has "
+            f"new ones: {name_some(new)}. Train a new model, with a new `dirpath`."
+        )
+    grown = ids[counts > history.counts[np.searchsorted(history.trained, ids)]]
+    if len(grown) and algorithm.needs.additions is Additions.NONE:
+        raise UnlearningError(f"No bound covers added rows, and the ids {name_some(grown)} have more than at first.")
+
+
+def _liberties(trainer: Trainer, model: LightningModule) -> Iterator[tuple[Liberty, str]]:
+    """Those that this run takes, each with what follows the name of a method that forbids it."""
+    if not model.automatic_optimization or "dataloader_iter" in inspect.signature(model.training_step).parameters:
+        problem = "needs Lightning's automatic optimization, with one batch for each `training_step`."
+        yield Liberty.MANUAL_OPTIMIZATION, f"{problem} Return the loss, or wrap the network in `UnlearnableModule`."
+    if getattr(trainer.precision_plugin, "scaler", None) is not None or trainer.precision == "16-mixed":
+        problem = "counts its steps, and `16-mixed` skips some depending on the rows."
+        yield Liberty.LOSS_SCALING, f"{problem} Use `bf16-mixed` or `32-true`."
+    for callback in callbacks_of(trainer):
+        kind = type(callback).__name__
+        if isinstance(callback, callbacks.GradientAccumulationScheduler):
+            yield Liberty.VARYING_ACCUMULATION, f"has one sampling rate, which a {kind} would change. Remove it."
+        if isinstance(callback, _ACTING):
+            problem = f"trains its members in stages of their own, which the Trainer's {kind} would not reach."
+            yield Liberty.ACTING_CALLBACKS, f"{problem} Return it from the member's `configure_callbacks` instead."

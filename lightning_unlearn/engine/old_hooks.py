@@ -1,0 +1,136 @@
+"""The hooks and flags of release 0.1, for methods that were written against them. No shipped method uses them."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from inspect import getattr_static
+from typing import Any
+
+from lightning.pytorch import LightningModule
+
+from lightning_unlearn.engine.algorithm import Algorithm, Training
+from lightning_unlearn.engine.needs import Additions, Loop, Needs
+from lightning_unlearn.engine.run import Outcome, Run
+
+
+@dataclass(frozen=True)
+class _Flag:
+    """Reads as `needs` says, unless a subclass or an instance has set its own value."""
+
+    read: Callable[[Needs], bool]
+
+    def __get__(self, method: "OldHooks | None", owner: Any) -> bool:
+        return self.read(owner.needs if method is None else (method._chosen or method).needs)
+
+
+class OldHooks(Algorithm):
+    """Each hook does what the algorithm would, so that an override may call `super()`."""
+
+    prepared = _Flag(lambda needs: needs.prepared)
+    own_loop = atomic_fit = _Flag(lambda needs: needs.loop is Loop.OWN)
+    syncs_gradients = _Flag(lambda needs: needs.loop is Loop.UNSYNCED)
+    reads_retained = _Flag(lambda needs: needs.reads_retained)
+    reads_weights = _Flag(lambda needs: needs.reads_weights)
+    accepts_new_rows = _Flag(lambda needs: needs.additions is Additions.ANY)
+    forgets_rows = _Flag(lambda needs: needs.forgets_rows)
+    _chosen: Any = None
+
+    def bind(self, model: LightningModule) -> None:
+        """Sees the model first, and may set the flags."""
+
+    def check_fit(self, run: Run) -> None:
+        """As `prepare`."""
+        if "_training" not in vars(run):
+            vars(run)["_training"] = (self._chosen or self).prepare(run)
+
+    def train_loader(self, run: Run) -> Iterable[Any] | None:
+        """As `Training.batches`."""
+        return _training(run).batches()
+
+    def begin_fit(self, run: Run) -> None:
+        """As `Training.begin`."""
+        _training(run).begin()
+
+    def train(self, run: Run) -> None:
+        """As `Training.train`."""
+        _training(run).train()
+
+    def end_fit(self, run: Run) -> None:
+        """As `Training.end`."""
+        _training(run).end()
+
+
+class OldRequestHooks(OldHooks):
+    """For a callback that picks another algorithm than itself. The engine calls these only if one is overridden."""
+
+    def check(self, run: Run) -> Any:
+        return self._chosen.check(run)
+
+    def forget(self, run: Run, plan: Any) -> Outcome:
+        return self._chosen.forget(run, plan)  # type: ignore[no-any-return]
+
+    def tidy(self, run: Run) -> None:
+        self._chosen.tidy(run)
+
+    def untouched(self, model: LightningModule) -> Collection[str]:
+        return self._chosen.untouched(model)  # type: ignore[no-any-return]
+
+
+def adapted(method: OldHooks, algorithm: Algorithm, model: LightningModule) -> Algorithm:
+    """The algorithm itself, unless the method's class or instance overrides one of the old hooks or flags."""
+    method._chosen = None if algorithm is method else algorithm
+    method.bind(model)
+    bases = [base for base in (OldHooks, OldRequestHooks) if isinstance(method, base)]
+    old = {name: value for base in bases for name, value in vars(base).items() if name[0] != "_"}
+    overridden = any(getattr_static(method, name) is not value for name, value in old.items())
+    return _Adapter(method, algorithm) if overridden else algorithm
+
+
+class _Adapter(Algorithm):
+    def __init__(self, method: OldHooks, algorithm: Algorithm) -> None:
+        self.method, needs = method, algorithm.needs
+        kept = Additions.NONE if needs.additions is Additions.NONE else Additions.UNDER_KNOWN_IDS
+        self.needs = replace(
+            needs,
+            loop=Loop.OWN if method.own_loop else Loop.UNSYNCED if method.syncs_gradients else Loop.LIGHTNING,
+            additions=Additions.ANY if method.accepts_new_rows else kept,
+            prepared=method.prepared,
+            reads_retained=method.reads_retained,
+            reads_weights=method.reads_weights and not method.own_loop,
+            forgets_rows=method.forgets_rows,
+        )
+        vars(self).update({name: getattr(method, name) for name in ("check", "tidy", "untouched")})
+
+    @property
+    def name(self) -> str:
+        return self.method.name
+
+    def prepare(self, run: Run) -> Training:
+        return _Hooked(self.method, run)
+
+    def forget(self, run: Run, plan: Any) -> Outcome:
+        return self.method.forget(run, plan)
+
+
+@dataclass
+class _Hooked(Training):
+    method: OldHooks
+    run: Run
+
+    def batches(self) -> Iterable[Any] | None:
+        self.method.check_fit(self.run)
+        return self.method.train_loader(self.run)
+
+    def begin(self) -> None:
+        if self.run.record_fit and not self.method.atomic_fit:
+            self.run.record_fit()
+        self.method.begin_fit(self.run)
+
+    def train(self) -> None:
+        self.method.train(self.run)
+
+    def end(self) -> None:
+        self.method.end_fit(self.run)
+
+
+def _training(run: Run) -> Training:
+    return vars(run).get("_training") or Training()

@@ -1,0 +1,65 @@
+"""What a request is about: rows to withdraw, or data to work on."""
+
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_unlearn._lightning import host
+from lightning_unlearn.data.ids import Roots
+from lightning_unlearn.data.rows import Rows, dataset_of
+from lightning_unlearn.engine.method import Method
+from lightning_unlearn.engine.needs import Needs
+from lightning_unlearn.engine.run import Outcome, Run
+from lightning_unlearn.records.idsets import NO_IDS, Ids
+
+
+@dataclass
+class Arguments:
+    """What `trainer.unlearn` was given, beside the model."""
+
+    forget: Any
+    sources: host.Sources
+    ckpt_path: str | os.PathLike[str] | None
+    weights_only: bool | None
+    retain: Any
+    trained_ids: Any
+    missing: str
+    request_id: str | None
+    validation: Any  # as given to this very call
+
+
+@dataclass
+class Scope(ABC):
+    """Turns a request's arguments into the run's rows and ids.
+
+    Attributes:
+        loader: The training data, if it is at hand. `rows` are its rows, if the method reads them.
+        behind: How many requests the model has been through, if that is known.
+        new: The ids that are new to the ledger. `ignored` of them match no row.
+    """
+
+    method: Method
+    needs: Needs
+    run: Run
+    arguments: Arguments
+    loader: Any
+    rows: Rows | None
+    adopting: bool
+    behind: int | None
+    new: Ids = field(default_factory=lambda: NO_IDS)
+    ignored: int = 0
+
+    @property
+    def known(self) -> Roots | None:
+        """The root of the training data."""
+        dataset = dataset_of(self.loader)
+        return None if dataset is None else Roots.of(dataset)
+
+    @abstractmethod
+    def resolve(self) -> bool:
+        """Refuse the request, or fill in the run, on every rank. Say whether the method has anything to do."""
+
+    def claim(self, outcome: Outcome) -> Outcome:
+        """The method's outcome, as the certificate is to state it."""
+        return outcome

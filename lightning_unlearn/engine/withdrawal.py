@@ -1,0 +1,85 @@
+"""A request to forget rows: which ones go, and which ones stay."""
+
+from torch.utils.data import Dataset
+
+from lightning_unlearn.data.ids import Roots
+from lightning_unlearn.data.rows import dataset_of
+from lightning_unlearn.engine import positions, training_data
+from lightning_unlearn.engine.forget_ids import forget_ids, listed_ids
+from lightning_unlearn.engine.memory import Memory
+from lightning_unlearn.engine.scope import Scope
+from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.records.idsets import contains, name_some, union, without
+
+
+class Withdrawal(Scope):
+    """`forget` names rows."""
+
+    def resolve(self) -> bool:
+        run, ranks, known = self.run, self.run.ranks, self.known
+        ranks.together(lambda: self._find_ids(known))
+        ranks.agree(
+            (training_data.fingerprint(self.new), self.arguments.request_id),
+            "The ranks got different requests. Pass the same `forget` on every rank: seed any random choice.",
+        )
+        if not len(run.removed):
+            return False
+        ranks.together(lambda: self._check_order(known))
+        if self.needs.reads_retained:
+            ranks.together(lambda: self._retain(known))
+        if run.rows is not None:
+            served = training_data.fingerprint(union([run.rows.ids])) if ranks.size > 1 else None
+            ranks.agree(served, "The ranks hold different retained rows. Seed the split, or build it once.")
+        return True
+
+    def _find_ids(self, known: Roots | None) -> None:
+        """Set what the run removes, and which ids are new to the ledger."""
+        run, history, arguments = self.run, self.run.history, self.arguments
+        tracked = history.facts.tracked
+        if arguments.trained_ids is not None and not self.adopting:
+            manifest = listed_ids("trained_ids", arguments.trained_ids, history.facts.scheme)
+            if len(extra := without(manifest, history.trained)):
+                raise UnlearningError(
+                    f"This model has a ledger already, which lacks {name_some(extra)} of `trained_ids`. That argument "
+                    "is for adopting a model: leave it out, or check `dirpath`."
+                )
+        ids = forget_ids(arguments.forget, self.method.ids, history, known)
+        if not len(ids) and not len(history.pending):
+            raise UnlearningError("The request is empty, and none is unfinished. Pass at least one row to forget.")
+        unknown = without(ids, history.trained) if tracked else ids[:0]
+        if len(unknown) and arguments.missing == "error":
+            erased = " If they were erased already, pass the old manifest as `trained_ids`." * self.adopting
+            raise UnlearningError(
+                f"By its ledger, the model was never trained on {len(unknown):,} of these {len(ids):,} ids: "
+                f"{name_some(unknown)}.{erased} Check the request, or pass `missing='ignore'` (on the command line, "
+                "`--missing ignore`) to go on and keep them out of later training."
+            )
+        new = without(without(ids, history.forgotten), history.pending)
+        due = union([history.pending, new])
+        run.forgotten = union([history.forgotten, due])
+        run.removed = due[contains(history.trained, due)] if tracked else due
+        if tracked and len(run.removed) and history.count_rows(run.forgotten) == history.counts.sum():
+            raise UnlearningError("This request would leave no rows, and so no model. Delete the model instead.")
+        if not tracked:
+            run.assumptions.append("The model was trained on rows without ids, so the request's ids were not checked.")
+        self.new, self.ignored = new, int(contains(unknown, new).sum())
+
+    def _check_order(self, known: Roots | None) -> None:
+        run, memory, forget = self.run, Memory.of(self.run.trainer), self.arguments.forget
+        if self.adopting:
+            memory.roots = known
+        if known is not None and not positions.in_known_order(run.history, memory.roots, known):
+            if memory.roots is not None:
+                positions.refuse_reordered(run.history, memory.roots, known, run.forgotten)
+            run.assumptions.append(positions.SAME_ORDER)
+        dataset = forget if isinstance(forget, Dataset) else dataset_of(forget)
+        if dataset is not None and not positions.in_known_order(run.history, memory.roots, Roots.of(dataset)):
+            run.assumptions.append(positions.SAME_ORDER)
+
+    def _retain(self, known: Roots | None) -> None:
+        run, ids = self.run, self.method.ids
+        if self.arguments.retain is None:
+            training_data.retain_from_fit(run, self.loader, self.rows)
+        else:
+            training_data.retain_as_given(run, self.arguments.retain, ids, known)
+        run.validation = training_data.validation_without(run, self.arguments.sources.val_loaders, ids, known)
