@@ -2,18 +2,37 @@
 
 import hashlib
 import random
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 import torch
 
 _CPU = torch.device("cpu")
+_PINNED: ContextVar[random.Random | None] = ContextVar("pinned", default=None)
 
 
 def derive_seed(*context: object) -> int:
     """A 64-bit seed for one purpose."""
     return int.from_bytes(hashlib.sha256(" ".join(map(str, context)).encode()).digest()[:8], "little")
+
+
+def fresh_seed() -> int:
+    """A 64-bit seed from the operating system, which depends on nothing that this process has done."""
+    pinned = _PINNED.get()
+    return secrets.randbits(64) if pinned is None else pinned.getrandbits(64)
+
+
+@contextmanager
+def pinned_seeds(seed: int) -> Iterator[None]:
+    """Make `fresh_seed` repeat itself, so that an audit can tell it from the noise, whose keys stay secret."""
+    token = _PINNED.set(random.Random(seed))
+    try:
+        yield
+    finally:
+        _PINNED.reset(token)
 
 
 @contextmanager
