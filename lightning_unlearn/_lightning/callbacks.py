@@ -16,6 +16,7 @@ from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.trainer.states import RunningStage
 
 from lightning_unlearn._lightning.fit_loop import drop_loaders
+from lightning_unlearn._lightning.loss_scale import reset_loss_scale
 
 # These belong to the user's call of `fit`, and not to training itself.
 _ONE_OFF = (known.BatchSizeFinder, known.LearningRateFinder, known.ModelSummary, known.BasePredictionWriter)
@@ -108,6 +109,7 @@ def forget_old_model(trainer: Trainer, clean: Path) -> None:
     for optimizer in trainer.optimizers:
         optimizer.state.clear()
     trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs = [], []
+    reset_loss_scale(trainer.precision_plugin)
     trainer._logger_connector.reset_metrics()
     for loop in (trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop):
         loop._results.clear()

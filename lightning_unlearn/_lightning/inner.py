@@ -21,7 +21,9 @@ from lightning.pytorch.strategies import ParallelStrategy
 
 from lightning_unlearn._lightning.callbacks import callbacks_of, reset_copy
 from lightning_unlearn._lightning.fit_loop import without_ddp_wrapper
+from lightning_unlearn._lightning.loss_scale import note_loss_scale, reset_loss_scale
 from lightning_unlearn._lightning.shadows import ignore, shadowed, without_hooks
+from lightning_unlearn._lightning.signals import is_requeue_checkpoint
 
 _TRAINING_FLAGS = (
     *("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "overfit_batches"),
@@ -69,17 +71,30 @@ def training_flags(outer: Trainer) -> dict[str, Any]:
 
 def unused_precision(outer: Trainer) -> Any:
     """A copy of the precision plugin, without the loss scale that it learnt from the old data."""
+    note_loss_scale(outer)
     plugin = copy.deepcopy(outer.precision_plugin)
-    if (scaler := getattr(plugin, "scaler", None)) is not None:
-        scaler._scale = scaler._growth_tracker = None
+    reset_loss_scale(plugin)
     return plugin
 
 
-def inner_trainer(outer: Trainer, root: Path, callbacks: list[Callback], first_step: int = 0, **flags: Any) -> Trainer:
-    """A Trainer on the ranks and devices of `outer`, whose loggers start at `first_step`.
+@contextmanager
+def never_resuming(trainer: Trainer) -> Iterator[None]:
+    """Keep SLURM's requeue signal from saving this Trainer's state, and its `fit` from resuming any."""
+    save = trainer.save_checkpoint
 
-    With a `root` of its own, it cannot find a SLURM checkpoint of the old model and resume from that.
-    """
+    def save_checkpoint(filepath: Any, *args: Any, **kwargs: Any) -> None:
+        if not is_requeue_checkpoint(filepath):
+            save(filepath, *args, **kwargs)
+
+    with (
+        shadowed(trainer, save_checkpoint=save_checkpoint),
+        shadowed(trainer._checkpoint_connector, _select_ckpt_path=ignore),
+    ):
+        yield
+
+
+def inner_trainer(outer: Trainer, root: Path, callbacks: list[Callback], first_step: int = 0, **flags: Any) -> Trainer:
+    """A Trainer on the ranks and devices of `outer`, whose loggers start at `first_step`."""
     strategy = copy.copy(outer.strategy)
     strategy.optimizers, strategy.lr_scheduler_configs = [], []
     strategy._accelerator = None
@@ -112,6 +127,7 @@ def fit_inner(inner: Trainer, outer: Trainer, model: LightningModule, train: Any
     datamodule = vars(outer)["datamodule"]
     with ExitStack() as stack:
         stack.enter_context(quiet())
+        stack.enter_context(never_resuming(inner))
         stack.enter_context(without_hooks(model, "configure_model", "configure_callbacks"))
         for holder in (model, datamodule) if datamodule else (model,):
             stack.enter_context(without_hooks(holder, "prepare_data", "setup", "teardown", "val_dataloader"))
@@ -184,6 +200,7 @@ def run_bare_steps(
     with (
         without_ddp_wrapper(inner),
         without_hooks(model, *_BARRED_HOOKS),
+        shadowed(inner, save_checkpoint=ignore),  # an iterate may have less noise than the bound needs
         shadowed(model, configure_optimizers=configure_optimizers, log=ignore, log_dict=ignore),
         shadowed(model, on_train_batch_start=lambda *args: ignore(start_batch(*args))),  # -1 would end the epoch
         shadowed(model, **({} if on_step else {"backward": ignore})),

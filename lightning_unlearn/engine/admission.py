@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from lightning.pytorch import LightningModule, Trainer, callbacks
 
+from lightning_unlearn._lightning import tuners
 from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.data.sources import Ability, why_unable
@@ -28,7 +29,12 @@ _ACTING = (
 def admit(algorithm: Algorithm, run: Run) -> None:
     """Refuse a fit, or a request that trains as a fit does, unless it meets the needs."""
     admit_rows(algorithm, run)
-    for liberty, problem in _liberties(run.trainer, run.model):
+    admit_trainer(algorithm, run.trainer, run.model)
+
+
+def admit_trainer(algorithm: Algorithm, trainer: Trainer, model: LightningModule) -> None:
+    """Refuse a Trainer or a module that takes a liberty which the method forbids."""
+    for liberty, problem in _liberties(trainer, model):
         if liberty in algorithm.needs.forbids:
             raise UnlearningError(f"{algorithm.name} {problem}")
 
@@ -74,6 +80,9 @@ def _liberties(trainer: Trainer, model: LightningModule) -> Iterator[tuple[Liber
     if getattr(trainer.precision_plugin, "scaler", None) is not None or trainer.precision == "16-mixed":
         problem = "counts its steps, and `16-mixed` skips some depending on the rows."
         yield Liberty.LOSS_SCALING, f"{problem} Use `bf16-mixed` or `32-true`."
+    if finders := tuners.finders_of(trainer, model):
+        problem = f"allows no choice from the rows without noise, and {' and '.join(finders)} makes one."
+        yield Liberty.TUNING, f"{problem} Tune another copy of the model on public data, and give this one the value."
     for callback in callbacks_of(trainer):
         kind = type(callback).__name__
         if isinstance(callback, callbacks.GradientAccumulationScheduler):

@@ -5,6 +5,7 @@ from typing import Any, Unpack
 import lightning.pytorch as pl
 
 from lightning_unlearn._lightning.checkpoint_io import watch_checkpoints
+from lightning_unlearn._lightning.loss_scale import note_loss_scale
 from lightning_unlearn.engine.checks import check_strategy, method_of, refuse_old_namespace
 from lightning_unlearn.engine.fitting import Fitting
 from lightning_unlearn.engine.memory import Memory
@@ -36,6 +37,7 @@ class UnlearningCallback(Method):
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         refuse_old_namespace(trainer, pl_module)
         Memory.of(trainer)
+        note_loss_scale(trainer)
         watch_checkpoints(trainer, Stamper(trainer))
         if stage == "fit":
             method_of(trainer)

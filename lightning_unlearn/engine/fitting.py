@@ -9,12 +9,12 @@ import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_unlearn._lightning import fit_loop, host
+from lightning_unlearn._lightning import fit_loop, host, tuners
 from lightning_unlearn._lightning.descent import own_optimizer
 from lightning_unlearn.data.ids import check_scheme
 from lightning_unlearn.data.rows import why_opaque
 from lightning_unlearn.engine import locate
-from lightning_unlearn.engine.admission import admit
+from lightning_unlearn.engine.admission import admit, admit_trainer
 from lightning_unlearn.engine.algorithm import Training
 from lightning_unlearn.engine.attributes import plain_numbers
 from lightning_unlearn.engine.checks import ranks_of
@@ -60,6 +60,8 @@ class Fitting:
 
     def _open(self) -> None:
         trainer, model = self.trainer, self.model
+        admit_trainer(self.algorithm, trainer, model)  # before a tuner can take a step
+        tuners.note_finders(trainer, model)
         digests = Digests.of(model)
         folder, history, self.is_new = self.ranks.on_zero(lambda: self._read(digests))
         self.run = Run(trainer, model, self.ranks, Lineage(folder), history, digests, forgotten=history.forgotten)

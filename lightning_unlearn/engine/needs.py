@@ -33,6 +33,7 @@ class Liberty(Flag):
     MANUAL_OPTIMIZATION = auto()
     LOSS_SCALING = auto()
     VARYING_ACCUMULATION = auto()
+    TUNING = auto()  # Lightning's finders of a learning rate or a batch size, which read the rows
     ACTING_CALLBACKS = auto()  # Lightning's own that prune, freeze, average or accumulate
 
 

@@ -1,0 +1,76 @@
+"""A look inside the user's own objects, for state that no `state_dict` lists."""
+
+import sys
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from functools import partial
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+DEPTH = 8  # of objects within objects
+_WIDTH = 1024  # past this many items, a container is taken for data
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is an object whose attributes are its state, unlike a class, a file, a lock or a logger."""
+    kind = type(value)
+    if kind in (Namespace, SimpleNamespace):
+        return True
+    if isinstance(value, type | ModuleType | Tensor) or not isinstance(getattr(value, "__dict__", None), dict):
+        return False
+    standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    return not standard and not any(hasattr(kind, name) for name in ("close", "flush", "finish", "acquire"))
+
+
+def reachable(holders: Iterable[Any], closed: tuple[type, ...] = ()) -> Iterator[Any]:
+    """Each object that these hold, closures included, once and in a fixed order. The `closed` are not entered."""
+    seen: dict[int, Any] = {}
+    queue = deque((holder, 0) for holder in holders)
+    while queue:
+        value, depth = queue.popleft()
+        if id(value) not in seen and not isinstance(value, (str, bytes, int, float, *closed)):
+            seen[id(value)] = value
+            yield value
+            if depth < DEPTH:
+                queue += ((part, depth + 1) for part in islice(_parts(value), _WIDTH))
+
+
+def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    """What a row or a batch is made of, in order."""
+    if is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name) for field in fields(value)]
+    if depth < DEPTH and isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(part, depth + 1)
+    else:
+        yield value
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | tuple | deque):
+        return value
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, MethodType):
+        return (value.__self__,)
+    if isinstance(value, FunctionType):
+        return *_enclosed(value), value.__defaults__
+    if isinstance(value, type | ModuleType | Tensor):
+        return ()
+    parts: Iterable[Any] = getattr(value, "__dict__", {}).values()
+    return parts
+
+
+def _enclosed(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # the variable has no value yet
+            continue
