@@ -102,6 +102,15 @@ def files_in(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != "lock"}
 
 
+def flip(path, place, bits):
+    """Flip some bits of one byte of a file. Doing it again restores the file."""
+    with Path(path).open("r+b") as file:
+        file.seek(place)
+        (byte,) = file.read(1)
+        file.seek(place)
+        file.write(bytes([byte ^ bits]))
+
+
 def make_portable(folder):
     """Take this machine's path out of a lineage that is to be kept as a fixture."""
     for path in Path(folder).glob("clean-*.ckpt"):

@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.records.files import atomic_write
+from lightning_unlearn.store.holdings import holds_trained
 from lightning_unlearn.store.seals import read_seal, write_sealed
 from lightning_unlearn.store.state import Digests, combine, digest_each, plain_name
 
@@ -119,14 +120,44 @@ def _is_bare_pickle(path: Path) -> bool:
     return False
 
 
-def digest_of(model: nn.Module | str | os.PathLike[str]) -> str:
-    """A certificate's `model_digest`, for a model or the path of a checkpoint or state dict."""
+def digest_of(model: nn.Module | str | os.PathLike[str], layout: str | None = None) -> str:
+    """A certificate's `model_digest`, for a model or the path of a checkpoint or state dict.
+
+    Args:
+        layout: The certificate's record of what its clean checkpoint holds, if it has one.
+
+    Raises:
+        UnlearningError: if the file leaves out trained weights, whatever its stamp says of them.
+    """
     if isinstance(model, nn.Module):
         return Digests.of(model).model
-    content = load(Path(model))
+    state, buffers, absent = _parts(Path(model))
+    if not holds_trained(state, {*absent, *buffers}, layout):
+        missing = sorted({*absent, *buffers} - set(map(plain_name, state)))
+        raise UnlearningError(
+            f"{model} does not hold the trained weights: its state dict lacks {first_few(missing)}. Verify the clean "
+            "checkpoint that the request wrote, or a loaded model."
+        )
+    return combine(absent | digest_each({**buffers, **state}))
+
+
+def left_out(path: str | os.PathLike[str]) -> list[str]:
+    """The tensors that are not in a checkpoint, such as a frozen backbone's. `digest_of` has only their digests."""
+    state, buffers, absent = _parts(Path(path))
+    return sorted(absent.keys() - map(plain_name, [*state, *buffers]))
+
+
+def _parts(path: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, str]]:
+    """A file's state dict, the buffers that a state dict has no place for, and the digests of what it leaves out."""
+    content = load(path)
     stamp = content.get(STAMP, {})
-    held = digest_each({**stamp.get("buffers", {}), **content.get("state_dict", content)})
-    return combine(stamp.get("absent", {}) | held)
+    match stamp, content.get("state_dict", content):
+        case dict(), dict() as state:
+            parts = state, stamp.get("buffers", {}), stamp.get("absent", {})
+            named = all(isinstance(part, dict) and all(isinstance(name, str) for name in part) for part in parts)
+            if named and all(isinstance(text, str) for text in parts[2].values()):
+                return parts
+    raise UnlearningError(f"{path} is not a checkpoint: its state dict or its stamp has the wrong form.")
 
 
 def plain(value: Any, dropped: list[str], where: str = "") -> Any:

@@ -8,22 +8,22 @@ from torch.utils.serialization import config
 
 from lightning_unlearn import UnlearningError
 from lightning_unlearn.store import checkpoints
-from tests.support import ROOT, same_bits
+from tests.support import ROOT, flip, same_bits
 
 TENSORS = {"weight": torch.arange(12.0).reshape(3, 4), "count": torch.tensor([7])}
 
 
 def refusals(path, flips):
     """Load a file with each flip in turn. Whatever is not refused must be right."""
-    intact, expected, refused = path.read_bytes(), checkpoints.load(path)["tensors"], 0
+    expected, refused = checkpoints.load(path)["tensors"], 0
     for place, bits in flips:
-        path.write_bytes(intact[:place] + bytes([intact[place] ^ bits]) + intact[place + 1 :])
+        flip(path, place, bits)
         try:
             assert same_bits(checkpoints.load(path)["tensors"], expected), (place, bits)
         except UnlearningError as error:
             assert str(path) in str(error)
             refused += 1
-    path.write_bytes(intact)
+        flip(path, place, bits)
     return refused
 
 

@@ -1,0 +1,48 @@
+"""Which tensors a checkpoint must hold itself. For the others its stamp gives digests, which anyone can copy."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lightning_unlearn.store.state import digest, plain_name
+
+_STATISTICS = ("running_mean", "running_var")
+
+
+def layout_of(names: Iterable[str]) -> str:
+    """A digest of the names in a clean checkpoint's state dict, by which a certificate fixes what it must hold."""
+    return digest(sorted(map(plain_name, names)))[:32]
+
+
+def holds_trained(state: Mapping[str, Any], elsewhere: Collection[str], layout: str | None) -> bool:
+    """Whether a state dict has the trained weights of a model whose other tensors are named in `elsewhere`.
+
+    The certificate's `layout` settles this. Without one, only the names tell, and they cannot tell a frozen layer
+    from a trained one. They do tell a probe without its head, and scraps that no way of training leaves.
+    """
+    held = {plain_name(name): value for name, value in state.items()}
+    missing = set(elsewhere) - held.keys()
+    if not missing:
+        return True
+    trained = [name for name in held if not _of_backbone(name)]
+    if "head.log_prior" in {*held, *missing}:  # a LinearProbe
+        if any(name.startswith("head.") for name in missing):
+            return False
+        if all(map(_of_backbone, missing)) and layout == layout_of(trained):  # the user's own has the backbone too
+            return True
+    if layout is not None:
+        return layout == layout_of(held)
+    values = [
+        name
+        for name, value in held.items()
+        if isinstance(value, Tensor) and value.is_floating_point() and value.numel() and not name.endswith(_STATISTICS)
+    ]
+    biases = [name for name in values if name.endswith("bias")]
+    if len(biases) > 1 and not any(name.endswith("bias") for name in missing):  # only the biases were tuned
+        return True
+    return any(name not in biases and name.removesuffix("weight") + "bias" not in missing for name in values)
+
+
+def _of_backbone(name: str) -> bool:
+    return name.startswith("backbone.") or name == "projection"
