@@ -1,7 +1,6 @@
 """Which lineage a model belongs to. Rank 0 alone runs this."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from lightning.pytorch import Trainer
@@ -31,16 +30,27 @@ def find_lineage(
     hints = [checkpoint and Path(checkpoint).parent, stamp and stamp.folder, method.dirpath]
     folders = [*(Path(hint) for hint in hints if hint), *sorted(default_root(trainer).glob("[0-9]*"))]
     matches: list[tuple[Lineage, Facts]] = []
+    unreadable: list[UnlearningError] = []
     for lineage in map(Lineage, dict.fromkeys(folder.resolve() for folder in folders)):
-        with suppress(UnlearningError):  # no ledger, or another model's damaged one
+        if not lineage.ledger.exists():
+            continue
+        try:
             facts = lineage.ledger.facts()
             if stamp is not None and facts.lineage == stamp.lineage:
                 return lineage
             if stamp is None and requests_behind(lineage, weights) is not None:
                 matches.append((lineage, facts))
+        except UnlearningError as error:
+            unreadable.append(error)
+    own = [match for match in matches if match[1].callback == method.token]
+    if unreadable and not own:  # passing over it could make the model look new, or like an equally seeded twin
+        raise UnlearningError(
+            f"{unreadable[0]} It may be this model's ledger. If it is not, give this model's folder, or a new one for "
+            "a new model, as `dirpath`."
+        ) from unreadable[0]
     if stamp is not None:
         raise _missing_ledger(stamp.folder)
-    matches = [match for match in matches if match[1].callback == method.token] or matches
+    matches = own or matches
     if len(matches) > 1:
         raise UnlearningError(
             f"Several runs ended with these very weights: {first_few([str(found.folder) for found, _ in matches])}. "

@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.records.copies import Copy, certificate_path, compare, restore
 from lightning_unlearn.records.files import PARTIAL
 from lightning_unlearn.records.history import History
 from lightning_unlearn.records.ledger import Ledger
@@ -44,7 +45,11 @@ class Lineage:
 
     def certificate(self, number: int) -> Path:
         """The copy of a certificate that is meant to be handed out."""
-        return self.folder / "certificates" / f"{number:04d}.json"
+        return certificate_path(self.folder, number)
+
+    def copies(self) -> list[int]:
+        """The numbers of the certificates that have a file."""
+        return [int(path.stem) for path in self.certificate(0).parent.glob("*.json") if path.stem.isdecimal()]
 
     def owns(self, path: Path) -> bool:
         """Whether `path` is one of the library's files. The user's may lie in the same folder."""
@@ -66,6 +71,15 @@ class Lineage:
         with held:
             yield
 
+    def is_locked(self) -> bool:
+        """Whether a fit or a request is running in the folder."""
+        try:
+            if (self.folder / "lock").exists():
+                FileLock(self.folder / "lock").acquire(timeout=0).lock.release()
+        except OSError as error:  # a folder that cannot be written gives no way to tell
+            return isinstance(error, Timeout)
+        return False
+
     def read(self) -> History | None:
         """The ledger's history, or `None` in a folder that never had one."""
         history = self.ledger.history() if self.ledger.exists() else None
@@ -75,6 +89,13 @@ class Lineage:
                 f"The ledger in {self.folder} is {'older than' if history else 'missing beside'} the certificates "
                 "there, so earlier requests would be lost. Restore the latest ledger."
             )
+        if history and history.certificate:
+            path = self.certificate(history.requests)
+            if compare(path, history.certificate) is Copy.FOREIGN:
+                raise UnlearningError(
+                    f"{self.ledger.path} did not issue {path}, so that request would be lost. Restore the ledger "
+                    "that did, or move the file away if it is another model's."
+                )
         return history
 
     def check_unused(self) -> None:
@@ -96,5 +117,9 @@ class Lineage:
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)
-        if history.certificate and not self.certificate(history.requests).exists():
-            history.certificate.save(self.certificate(history.requests))
+        self.restore_copies(last=2)  # the latest and the one that it names; all would cost more with each request
+
+    def restore_copies(self, last: int | None = None) -> None:
+        """Write the files of certificates that are missing or damaged: all, or the `last` few."""
+        for entry in self.ledger.issued(last):
+            restore(self.certificate(entry.number), entry.certificate)

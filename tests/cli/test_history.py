@@ -1,4 +1,5 @@
 import json
+import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -8,7 +9,9 @@ import pytest
 from lightning_unlearn import Retrain, UnlearningError
 from lightning_unlearn.cli import main
 from lightning_unlearn.records.ledger import Ledger
-from tests.support import fitted, python
+from lightning_unlearn.records.lineage import Lineage
+from tests.fixtures.released import stored
+from tests.support import files_in, fitted, flip, python
 
 
 @pytest.fixture
@@ -87,6 +90,33 @@ def test_an_edited_copy_breaks_the_chain(trainer, capsys):
     copy = Path("lineage/certificates/0002.json")
     copy.write_text(copy.read_text().replace('"num_forgotten": 3', '"num_forgotten": 30'))
     assert "differs from the ledger's copy" in report(capsys, status=1)["problems"][0]
+
+
+def test_a_damaged_ledger_gives_no_receipt(trainer, capsys):
+    ledger = Path("lineage/ledger.sqlite")
+    flip(ledger, ledger.read_bytes().index(b"T-1"), 2)
+    found = report(capsys, "--id", "p1", status=1)
+    assert "receipt" not in found and "ledger.sqlite is damaged" in found["problems"][0]
+
+
+def test_repair_writes_damaged_and_missing_copies_again(trainer, capsys):
+    intact = files_in("lineage")
+    flip("lineage/certificates/0001.json", 0, 1)
+    Path("lineage/certificates/0002.json").unlink()
+    assert "--repair" in report(capsys, status=1)["problems"][0]
+    assert report(capsys, "--repair")["chain_intact"] and files_in("lineage") == intact
+
+
+def test_an_unfinished_erasure_is_a_problem_unless_it_is_running(capsys):
+    lineage = Lineage(shutil.copytree(stored("unswept"), Path("lineage")))
+    found = report(capsys, "--id", "p4", status=1)
+    assert found["receipt"]["status"] == "erasing" and not found["erased"]
+    assert "Repeat the request with Ridge" in found["problems"][0]
+    assert report(capsys, "--id", "p3", status=1)["receipt"]["status"] == "forgotten"
+    with lineage.locked():
+        found = report(capsys, "--id", "p4")
+    assert (found["receipt"]["status"], found["erased"], found["problems"]) == ("erasing", False, [])
+    assert len(report(capsys, status=1)["problems"]) == 1  # the lock's file is no sign of a process
 
 
 def test_a_wrong_folder_points_to_the_right_one(trainer, capsys):

@@ -12,7 +12,7 @@ from lightning_unlearn import UnlearningError
 from lightning_unlearn.cli import main
 from lightning_unlearn.records.ledger import Ledger
 from tests.contract.cases import CASES, every_method
-from tests.support import People, fitted, in_child, loader, trainer_for
+from tests.support import People, files_in, fitted, in_child, loader, trainer_for
 
 EVENTS = {"open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "sqlite3.connect"}
 
@@ -56,6 +56,15 @@ def reset():
     shutil.copytree("before", "lineage")
 
 
+def kept(folder="lineage"):
+    """The files that may hold something of the rows."""
+    return {path: content for path, content in files_in(folder).items() if path.suffix not in (".json", ".sqlite")}
+
+
+def caches(files):
+    return [content for path, content in sorted(files.items()) if path.suffix == ".bin"]
+
+
 def check_recovery(case, first):
     """Return the status in which the request was found."""
     ledger = Ledger(Path("lineage"))
@@ -63,12 +72,18 @@ def check_recovery(case, first):
     for issued in ledger.issued()[1:]:  # a certificate exists only for finished work
         issued.certificate.verify(Path("lineage", ledger.facts().checkpoint))
     assert len(list(Path("lineage/certificates").glob("*.json"))) <= len(ledger.issued()) == 1 + (status == "done")
+    reported, left = main(["history", "lineage"]) == 1, kept()
 
     certificate = request(case, [] if status == "pending" else ["p1", "p2"])
     assert (certificate.num_forgotten, certificate.previous) == (3, first.digest)
     assert [path.name for path in Path("lineage").glob("clean-*")] == ["clean-0002.ckpt"]
     assert not list(Path("lineage").rglob("*.partial"))
     assert main(["history", "lineage"]) == 0
+    if status == "done":  # repeating the request is the remedy that `history` names
+        assert reported or left == kept()
+        assert len(kept()) == len(kept("finished")) and caches(kept()) == caches(kept("finished"))
+    else:
+        assert not reported
     return status
 
 
@@ -77,6 +92,7 @@ def test_a_kill_at_any_point_loses_nothing(case):
     first = prepare(case)
     reset()
     assert in_child(die_at, case, -1) == 0
+    shutil.copytree("lineage", "finished")
     events = len(Path("events").read_bytes())
     stride = 1 if case is CASES["Retrain"] else events // 8
     seen = set()
