@@ -9,6 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from lightning_unlearn.accounting.accountant import RenyiAccountant
+from lightning_unlearn.accounting.claim import Claim
 from lightning_unlearn.accounting.iterations import MAX_STEPS, Contraction, check_steps
 from lightning_unlearn.accounting.losses import LOSSES
 from lightning_unlearn.accounting.search import boundary, least_count
@@ -29,6 +30,15 @@ def noise_scale_at(temperature: float, lr: float) -> float:
 def temperature_at(noise_scale: float, lr: float) -> float:
     """τ = s/√(2η)."""
     return noise_scale / math.sqrt(2 * lr)
+
+
+def check_chain_settings(claim: Claim) -> None:
+    """What every chain's certificate says of its steps: the noise is the temperature's, and the ball is one."""
+    noise_scale = noise_scale_at(claim.number("temperature"), claim.number("lr"))
+    claim.derived("noise_scale", noise_scale, "`temperature` and `lr`")
+    claim.number("weight_decay", allow_zero=True)
+    if claim.parameters["radius"] is not None:
+        claim.number("radius")
 
 
 @dataclass(frozen=True)

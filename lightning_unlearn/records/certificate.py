@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import os
 import textwrap
 from collections.abc import Mapping
@@ -11,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from lightning_unlearn import records
-from lightning_unlearn.accounting.bounds import find_bound
-from lightning_unlearn.errors import UnlearningError, check_count
+from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.records.claims import check_claim
+from lightning_unlearn.records.fields import check_forms, check_types, without_repeats
 from lightning_unlearn.records.files import atomic_write
 
 if TYPE_CHECKING:
@@ -74,19 +74,18 @@ class Certificate:
     def from_json(cls, text: str | bytes) -> Self:
         """Read what `to_json` wrote."""
         try:
-            fields = json.loads(text)
+            fields = json.loads(text, object_pairs_hook=without_repeats)
             if fields["format_version"] != FORMAT_VERSION:
                 raise UnlearningError(
                     f"This certificate has format {fields['format_version']!r}, and this release reads format "
                     f"{FORMAT_VERSION}. Upgrade lightning_unlearn."
                 )
-            check_count("num_forgotten", fields["num_forgotten"], least=0)
-            if fields["num_retained"] is not None:
-                check_count("num_retained", fields["num_retained"], least=0)
-            fields.update({name: tuple(map(str, fields[name])) for name in ("assumptions", "leftovers")})
-            fields.update({name: dict(fields[name]) for name in ("parameters", "versions")})
-            return cls(**fields)
-        except (ValueError, TypeError, KeyError) as error:
+            lists = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+            certificate = cls(**fields | lists)
+            check_types(vars(certificate))
+            certificate.to_json()  # NaN and infinity are not JSON, though Python reads them
+            return certificate
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise UnlearningError(f"This is not a whole certificate: {type(error).__name__}: {error}") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -103,39 +102,30 @@ class Certificate:
             raise UnlearningError(f"Cannot read the certificate {path}. {error}") from error
 
     def verify(self, model: "Module | str | os.PathLike[str] | None" = None) -> None:
-        """Recompute ε and compare the digest of `model`, a module or a checkpoint's path.
+        """Recompute ε, cross-check the fields, and compare the digest of `model`, a module or a checkpoint's path.
 
         This shows that the claim is consistent, not that the run took place.
 
         Raises:
             UnlearningError: on any mismatch.
         """
-        self._verify_claim()
+        try:
+            check_types(vars(self))
+            check_forms(vars(self))
+            check_claim(self)
+            self.to_json()
+        except KeyError as error:
+            raise UnlearningError(f"The certificate's parameters lack {error}.") from error
+        except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
+            raise UnlearningError(f"The certificate is not consistent. {error}") from error
         if model is not None and records.digest_model(model) != self.model_digest:
             raise UnlearningError(
                 "The model's digest differs from the certificate's. This is another model, or it was trained, "
                 "cast or edited after the certificate was issued."
             )
 
-    def _verify_claim(self) -> None:
-        bound = find_bound(self.parameters.get("bound"))
-        if self.kind != bound.KIND:
-            raise UnlearningError(f"The certificate's kind is {self.kind!r}, but its bound is {bound.KIND!r}.")
-        try:
-            epsilon = bound.epsilon(self.parameters, self.delta)
-            if epsilon is None or self.epsilon is None or self.kind == "exact":
-                consistent = self.epsilon == self.delta == epsilon
-            else:  # the slack is for other versions of SciPy
-                consistent = math.isfinite(epsilon) and math.isclose(self.epsilon, epsilon, rel_tol=1e-6, abs_tol=1e-12)
-        except (ValueError, TypeError, KeyError) as error:
-            raise UnlearningError(f"ε cannot be recomputed from the certificate's parameters: {error}") from error
-        if not consistent:
-            raise UnlearningError(
-                f"The certificate claims ε = {self.epsilon} at δ = {self.delta}, but its parameters give ε = {epsilon}."
-            )
-
     def __str__(self) -> str:
-        guarantee = f", ε = {self.epsilon:.6g}, δ = {self.delta:g}" if self.epsilon or self.delta else ""
+        guarantee = f", ε = {self.epsilon:.6g}, δ = {self.delta:g}" if self.epsilon is not None and self.delta else ""
         retained = "an unknown number" if self.num_retained is None else f"{self.num_retained:,}"
         parameters = (f"{k}={v:.6g}" if isinstance(v, float) else f"{k}={v}" for k, v in self.parameters.items())
         rows = f"{self.num_forgotten:,} forgotten, {retained} retained"
@@ -156,4 +146,4 @@ class Certificate:
             textwrap.fill(str(text), 110, initial_indent=f"  {label:<12}", subsequent_indent=" " * 14)
             for label, text in entries
         )
-        return "\n".join([title, *lines])
+        return "\n".join([title, *lines]).encode(errors="backslashreplace").decode()  # JSON can hold half a character

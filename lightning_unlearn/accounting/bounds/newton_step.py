@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lightning_unlearn.accounting.claim import Claim
 from lightning_unlearn.accounting.gaussian import epsilon_for
 from lightning_unlearn.accounting.losses import FixedSteps
 from lightning_unlearn.errors import check_number
 
 KIND = "certified"
+METHODS = {"Newton": FixedSteps.PARAMETERS}
+REFERENCES = (FixedSteps.REFERENCE,)
 
 
 def distance(parameters: Mapping[str, Any]) -> float:
@@ -20,3 +23,8 @@ def distance(parameters: Mapping[str, Any]) -> float:
 def epsilon(parameters: Mapping[str, Any], delta: float) -> float:
     """The ε of one Gaussian mechanism at that distance."""
     return epsilon_for(distance(parameters) / check_number("noise_scale", parameters["noise_scale"]), delta)
+
+
+def check(claim: Claim) -> None:
+    """The rows removed since training are within the cap."""
+    FixedSteps.of(claim.parameters).check_rows(claim)

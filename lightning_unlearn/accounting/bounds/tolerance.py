@@ -4,10 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from lightning_unlearn.accounting.claim import Claim
 from lightning_unlearn.accounting.gaussian import epsilon_for
+from lightning_unlearn.accounting.losses import loss_of
 from lightning_unlearn.errors import check_number
 
 KIND = "certified"
+METHODS = dict.fromkeys(("Newton", "DescentToDelete"), ("loss", "weight_decay", "tolerance", "noise_scale"))
+REFERENCES = ("Training on the cached features of the retained rows to the same tolerance",)
 
 
 def strong_convexity(weight_decay: float, tolerance: float, least_eigenvalue: float = 0.0) -> float:
@@ -32,3 +36,9 @@ def distance(parameters: Mapping[str, Any]) -> float:
 def epsilon(parameters: Mapping[str, Any], delta: float) -> float:
     """The ε of one Gaussian mechanism at that distance."""
     return epsilon_for(distance(parameters) / check_number("noise_scale", parameters["noise_scale"]), delta)
+
+
+def check(claim: Claim) -> None:
+    """The loss is one of the convex ones, on rows that were counted."""
+    loss_of(claim.parameters)
+    claim.kept()

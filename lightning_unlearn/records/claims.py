@@ -1,0 +1,106 @@
+"""Holds a certificate's fields against each other. Each bound's module says what it knows of its own methods."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from lightning_unlearn.accounting.bounds import Bound, all_bounds, find_bound
+from lightning_unlearn.accounting.claim import Claim, require
+from lightning_unlearn.errors import first_few
+
+if TYPE_CHECKING:
+    from lightning_unlearn.records.certificate import Certificate
+
+_NO_ROWS = "No row was forgotten."
+
+
+def check_claim(certificate: "Certificate") -> None:
+    """Raise `ValueError` on a contradiction, and `KeyError` on a missing parameter."""
+    bound, parameters = find_bound(certificate.parameters.get("bound")), certificate.parameters
+    require(certificate.kind == bound.KIND, f"Its kind is {certificate.kind!r}, but its bound is {bound.KIND!r}.")
+    _check_epsilon(certificate, bound)
+    _check_rows(certificate)
+
+    early = certificate.versions["lightning_unlearn"] == "0.1.0"
+    owners = [other for other in all_bounds().values() if certificate.reference.startswith(other.REFERENCES)]
+    # Release 0.1.0 let a user's own method take a shipped name. Its reference, in other words than ours, tells it.
+    if _bounds_of(certificate.method) and (owners or not early):
+        method: str | None = certificate.method
+        require(not (problem := _misfit(certificate.method, parameters)), problem)
+        require(bound in owners or not owners, f"Its reference is not that of the bound {parameters['bound']!r}.")
+    else:
+        _check_borrowed(parameters, bound)
+        method = _written_by(parameters, bound) if bound in owners else None  # as for a subclass
+    if method is not None:
+        counts = certificate.num_forgotten, certificate.num_retained
+        bound.check(Claim(method, parameters, *counts, first=certificate.previous is None, early=early))
+
+
+def issued_name(name: str, module: str, parameters: Mapping[str, Any]) -> str:
+    """A method's name on its certificate. A user's class does not get a shipped name for another kind of claim."""
+    usurps = _bounds_of(name) and not module.startswith("lightning_unlearn.") and _misfit(name, parameters)
+    return f"{module}.{name}" if usurps else name
+
+
+def _check_epsilon(certificate: "Certificate", bound: Bound) -> None:
+    stated, delta = certificate.epsilon, certificate.delta
+    epsilon = bound.epsilon(certificate.parameters, delta)
+    if epsilon is None or stated is None or certificate.kind == "exact":
+        consistent = stated == delta == epsilon
+    else:  # the slack is for other versions of SciPy
+        consistent = math.isclose(stated, epsilon, rel_tol=1e-6, abs_tol=1e-12)
+    require(consistent, f"It claims ε = {stated} at δ = {delta}, but its parameters give ε = {epsilon}.")
+
+
+def _check_rows(certificate: "Certificate") -> None:
+    require(isinstance(certificate.parameters.get("forgets_rows", True), bool), "`forgets_rows` is not true or false.")
+    if certificate.forgets_rows:
+        require(certificate.num_forgotten > 0, "It is about forgotten rows, but counts none.")
+        require(certificate.num_retained != 0, "It leaves no row, and so no model.")
+        require(_NO_ROWS not in certificate.reference, "It is about forgotten rows, but its reference says none was.")
+    else:
+        require(
+            certificate.previous is not None or not certificate.num_forgotten,
+            "It counts forgotten rows, but it forgets none and no certificate came before it.",
+        )
+
+
+def _bounds_of(method: str) -> list[str]:
+    return [name for name, bound in all_bounds().items() if method in bound.METHODS]
+
+
+def _misfit(method: str, parameters: Mapping[str, Any]) -> str:
+    """Why the shipped method of that name cannot have issued these parameters, or nothing if it can."""
+    name = parameters["bound"]
+    if name not in _bounds_of(method):
+        return f"{method} rests on the bound {' or '.join(map(repr, _bounds_of(method)))}, never on {name!r}."
+    own = set(all_bounds()[name].METHODS[method])
+    listed = {key for bound in all_bounds().values() for keys in bound.METHODS.values() for key in keys}
+    if foreign := sorted((listed - own) & parameters.keys()):
+        return f"The parameters {first_few(foreign)} belong to another method or bound than {method}'s {name!r}."
+    if missing := sorted(own - parameters.keys()):
+        return f"{method} states {first_few(missing)} among its parameters, but this does not."
+    if parameters.get("forgets_rows"):
+        return f"{method} forgets no rows."
+    return ""
+
+
+def _check_borrowed(parameters: Mapping[str, Any], bound: Bound) -> None:
+    """A user's method names its parameters as it likes, so only a noisy method's whole set is held against it."""
+    if bound.KIND == "empirical":  # it may claim less than the method that it builds on
+        return
+    own = {key for keys in bound.METHODS.values() for key in keys}
+    for name, other in all_bounds().items():
+        method = _written_by(parameters, other)
+        require(
+            method is None or own.issuperset(other.METHODS[method]),
+            f"Its parameters are those of the bound {name!r}, but it names {parameters['bound']!r}.",
+        )
+
+
+def _written_by(parameters: Mapping[str, Any], bound: Bound) -> str | None:
+    """The bound's method with the most parameters, of those that have all of them here."""
+    if bound.KIND == "exact":  # a lone `weight_decay` or `anchor` tells no method
+        return None
+    fitting = [method for method, keys in bound.METHODS.items() if parameters.keys() >= set(keys)]
+    return max(fitting, key=lambda method: len(bound.METHODS[method]), default=None)

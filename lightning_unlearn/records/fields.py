@@ -1,0 +1,81 @@
+"""What each field of a certificate must look like, whatever it claims. Every check raises `ValueError`."""
+
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+from lightning_unlearn.accounting.claim import require
+from lightning_unlearn.errors import first_few
+
+Rule = tuple[str, Callable[[Any], object]]
+
+
+def _is_texts(values: Any) -> bool:
+    return all(isinstance(value, str) for value in values)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= sys.float_info.max
+
+
+def _is_time(text: str) -> bool:
+    with suppress(ValueError):
+        return datetime.fromisoformat(text).tzinfo is not None
+    return False
+
+
+def _or_null(rule: Rule) -> Rule:
+    return f"{rule[0]}, or null", lambda value: value is None or rule[1](value)
+
+
+_TEXT: Rule = "text", lambda value: isinstance(value, str)
+_TEXTS: Rule = "a list of texts", lambda value: isinstance(value, tuple | list) and _is_texts(value)
+_NUMBER: Rule = "a finite number of at least 0", _is_number
+_COUNT: Rule = "a whole number of at least 0", lambda value: type(value) is int and value >= 0
+_DIGEST: Rule = "64 hexadecimal digits", re.compile("[0-9a-f]{64}").fullmatch
+
+_TYPES: dict[str, Rule] = {
+    **dict.fromkeys(("method", "created", "kind", "reference", "request_digest", "model_digest"), _TEXT),
+    **dict.fromkeys(("request_id", "previous"), _or_null(_TEXT)),
+    **dict.fromkeys(("epsilon", "delta"), _or_null(_NUMBER)),
+    **dict.fromkeys(("assumptions", "leftovers"), _TEXTS),
+    **dict.fromkeys(("format_version", "num_forgotten"), _COUNT),
+    "num_retained": _or_null(_COUNT),
+    "versions": ("a mapping to texts", lambda value: isinstance(value, Mapping) and _is_texts(value.values())),
+    "parameters": ("a mapping", lambda value: isinstance(value, Mapping)),
+}
+_FORMS: dict[str, Rule] = {
+    "method": ("a name", lambda text: text and text == text.strip() and text.isprintable()),
+    "created": ("a time with its zone, in ISO 8601", _is_time),
+    "versions": ("given for lightning_unlearn", lambda versions: versions.get("lightning_unlearn")),
+    "request_digest": _DIGEST,
+    "model_digest": _DIGEST,
+    "previous": _or_null(_DIGEST),
+}
+
+
+def check_types(fields: Mapping[str, Any]) -> None:
+    """Enough for a certificate to be printed."""
+    _check(_TYPES, fields)
+
+
+def check_forms(fields: Mapping[str, Any]) -> None:
+    """Digests, names and the date are such as were issued. The types have been checked."""
+    _check(_FORMS, fields)
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object. Of a repeated key, a person reads the first value and Python the last."""
+    repeated = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
+    require(not repeated, f"It gives {first_few(repeated)} more than once.")
+    return dict(pairs)
+
+
+def _check(rules: Mapping[str, Rule], fields: Mapping[str, Any]) -> None:
+    for name, (expected, holds) in rules.items():
+        if not holds(fields[name]):
+            raise ValueError(f"`{name}` must be {expected}, but is {fields[name]!r:.80}.")
