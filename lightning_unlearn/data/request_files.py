@@ -5,10 +5,21 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lightning_unlearn.data.request_tables import GROUPED, Known, Table, clean, id_columns, same_name
+from lightning_unlearn.data.request_headings import (
+    Column,
+    Known,
+    id_columns,
+    names_plainly,
+    refuse_second_reading,
+    same_name,
+    spared,
+    sparing_values,
+)
+from lightning_unlearn.data.request_tables import GROUPED, SAMPLE, Table, clean
 from lightning_unlearn.errors import UnlearningError, first_few
 
 MAX_BYTES = 1 << 31
@@ -25,7 +36,8 @@ def read_ids(path: str | os.PathLike[str], column: str | int | None = None, *, h
 
     Args:
         path: A file of at most 2 GiB and 50 million lines.
-        column: The heading or JSON key that holds the ids, or a column's position, counted from 0.
+        column: The heading or JSON key that holds the ids, or a column's position, counted from 0. Without it, a file
+            that has two plausible readings, or that lists rows to keep, is refused.
         header: Pass `False` if there is neither a title nor a header, so that every line is read as data.
 
     Raises:
@@ -49,7 +61,7 @@ def _read(path: Path, column: str | int | None, header: bool, known: Known | Non
         if "```" in text:
             text = _FENCE.sub("", text)
         if (path.suffix.lower() == ".json" and text.strip()) or _JSON_START.match(text):
-            ids = dict.fromkeys(_json_ids(text, column))
+            ids = dict.fromkeys(_json_ids(text, column, known))
         else:
             ids = dict.fromkeys(Table(text, column, header, known).ids())
         if not ids:
@@ -100,7 +112,7 @@ class _Fraction(str):
     """A JSON number that is not a plain integer. As a float, it may have lost digits already."""
 
 
-def _json_ids(text: str, column: str | int | None) -> Iterator[str]:
+def _json_ids(text: str, column: str | int | None, known: Known | None) -> Iterator[str]:
     try:
         content = json.loads(text, parse_int=str, parse_float=_Fraction, object_pairs_hook=_object)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -110,15 +122,56 @@ def _json_ids(text: str, column: str | int | None) -> Iterator[str]:
         if not lists:
             raise UnlearningError('Its JSON holds no list. Expected one, such as ["007", "p17"].')
         records = len(lists) == 1 and any(isinstance(item, dict) for value in lists.values() for item in value[:1])
-        content, column = lists[_key(lists, None if records else column)], column if records else None
+        name = _key(lists, None if records else column)
+        if column is None:
+            _refuse_other_keys(content, name, known)
+        content, column = lists[name], column if records else None
     if not isinstance(content, list):
         raise UnlearningError('Its JSON is not a list. Expected one, such as ["007", "p17"].')
     key = _key(content[0], column) if content and isinstance(content[0], dict) else None
+    if key is not None and column is None:
+        _refuse_other_fields([item for item in content if isinstance(item, dict)], key, known)
     for number, item in enumerate(content, 1):
         value = item.get(key) if key is not None and isinstance(item, dict) else item
         if type(value) is not str or not clean(value):
             raise UnlearningError(f"Item {number:,} is {item!r:.60}, where an id, as text or a whole number, is due.")
         yield clean(value)
+
+
+def _refuse_other_keys(content: dict[str, Any], name: str, known: Known | None) -> None:
+    """Beside a list that is named like ids, a single value is about the request, as its sender's name is."""
+    beside = {key: value for key, value in content.items() if key != name}
+    _refuse_spared([{key: value for key, value in beside.items() if not isinstance(value, list)}], name)
+    others = [
+        Column(key, _texts(value), per_row=not isinstance(value, list | dict))
+        for key, value in beside.items()
+        if isinstance(value, list) or sparing_values([key]) or not names_plainly(name)
+    ]
+    refuse_second_reading(Column(name, _texts(content[name])), others, known)
+
+
+def _refuse_other_fields(records: list[dict[str, Any]], key: str, known: Known | None) -> None:
+    _refuse_spared(records, key)
+    first = records[:SAMPLE]
+    names = dict.fromkeys(name for record in first for name in record)
+    columns = {name: Column(name, _texts([record.get(name) for record in first])) for name in names}
+    refuse_second_reading(columns.pop(key), list(columns.values()), known)
+
+
+def _refuse_spared(records: list[dict[str, Any]], key: str) -> None:
+    names = sorted(set().union(*records) - {key})
+    for place, values in sparing_values(names).items():
+        for number, record in enumerate(records, 1):
+            if (mark := str(record.get(names[place]))).lower() in values:
+                raise spared(f"Object {number:,}", names[place], mark)
+
+
+def _texts(value: Any, depth: int = 2) -> list[str]:
+    """The first texts and whole numbers in a JSON value."""
+    if not isinstance(value, list | dict) or not depth:
+        return [clean(value)] if type(value) is str else []
+    items = islice(value.values() if isinstance(value, dict) else value, SAMPLE)
+    return [text for item in items for text in _texts(item, depth - 1)]
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -8,23 +8,28 @@ import csv
 import io
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
+from lightning_unlearn.data.request_headings import (
+    KEEP_LABELS,
+    Column,
+    Known,
+    id_columns,
+    names_ids,
+    names_rows,
+    refuse_second_reading,
+    same_name,
+    says_keep,
+    spared,
+    sparing_values,
+)
 from lightning_unlearn.errors import UnlearningError, first_few
 
-Known = Callable[[Sequence[str]], Sequence[bool]]
-
 _PREAMBLE = 30  # a header lies within this many rows of the top
-_SAMPLE = 1000  # rows from which the layout is judged
+SAMPLE = 1000  # rows from which the layout is judged
 _INVISIBLE = "\ufeff\u200b\u200e\u200f\u2060\x1a"  # what pasting and joining files leave around a value
-_ID_WORDS = {"id", "ids", "identifier", "identifiers", "uuid", "guid"}
-_NOUNS = {
-    *("account", "customer", "email", "file", "filename", "filepath", "image", "index", "key", "member", "name"),
-    *("participant", "path", "patient", "person", "record", "row", "sample", "subject", "user", "username"),
-}
-_PAPERWORK = {"request", "ticket", "case", "withdrawal", "deletion", "erasure"}  # ids of the request, not of rows
 _TOTALS = {"total", "total:", "totals", "subtotal", "grand total", "sum"}
 _PROSE, _CODE, _WORD = range(3)  # the forms of "May 2025", "p17" and "admin"
 _ROUNDED = re.compile(r"\d[.,]\d+[eE]\+\d+")
@@ -57,13 +62,17 @@ class Table:
         declared = re.match(r'"?sep=(.)"?[,;\t]*[\r\n]', text, re.IGNORECASE)  # a hint meant for Excel
         separator = declared[1] if declared else self._separator(text, column)
         self._rest = islice(_rows(text, separator), 1 if declared else 0, None)
-        rows = list(islice(self._rest, _SAMPLE))
+        rows = list(islice(self._rest, SAMPLE))
         start = self._after_header(rows, column) if header else 0
         self._header = rows[start - 1] if start else None
         self._place = self._column(rows[start:], column) if rows else None
         if header and not start:
             start = self._odd_lines(rows)
         self._sample = rows[start:]
+        self._guessed = header and column is None
+        self._headings = next((row.cells for row in rows[max(start - 1, 0) : start]), [])
+        if self._guessed:
+            self._refuse_other_readings(rows[: start or 1])
         self._pass_over(rows[:start])
         self._refuse_decimals()
 
@@ -71,7 +80,12 @@ class Table:
         """Each row's id. A row that does not fit the layout is refused."""
         place, heading = self._place, self._header and self._header.cell(self._place)
         width = len(self._header.cells) if self._header else min((len(row.cells) for row in self._sample), default=0)
+        sparing = sparing_values(self._headings) if self._guessed and place is not None else {}
+        marks = [(other, values) for other, values in sparing.items() if other != place]
         for line, cells in chain(self._sample, self._rest):
+            for other, values in marks:
+                if (mark := Row(line, cells).cell(other)).lower() in values:
+                    raise spared(f"Line {line:,}", self._headings[other], mark)
             if len(cells) == 1 and not place:
                 value = cells[0]
             else:
@@ -94,8 +108,26 @@ class Table:
                     f"Line {line:,}, {value!r}, reads like a row of totals. Delete it or, if it is an id, use a "
                     "file without a header."
                 )
+            if self._guessed and value.lower() in KEEP_LABELS:
+                self._refuse_keep_title(line, value)
             if value != heading:  # joined files repeat their header
                 yield value
+
+    def _refuse_other_readings(self, top: list[Row]) -> None:
+        columns = [Column(text, [row.cell(n) for row in self._sample]) for n, text in enumerate(self._headings)]
+        if self._place is not None and self._place < len(columns):
+            refuse_second_reading(columns.pop(self._place), columns, self._known)
+        for row in top:
+            if len(row.filled) == 1 and says_keep(text := row.filled[0]) and _form(text) != _CODE:
+                self._refuse_keep_title(row.line, text)
+
+    def _refuse_keep_title(self, line: int, text: str) -> None:
+        if not self._trained([text]):
+            raise UnlearningError(
+                f"Line {line:,}, {text!r:.80}, reads as if the ids below it were to be kept, but a request names the "
+                "rows to forget. If they are to be forgotten, delete that line. If it is an id, pass "
+                "`read_ids(path, header=False)`."
+            )
 
     def _refuse_decimals(self) -> None:
         texts = [row.cell(self._place) for row in self._sample]
@@ -112,7 +144,7 @@ class Table:
         return [text for text, known in zip(texts, self._known(texts), strict=True) if known]
 
     def _separator(self, text: str, column: str | int | None) -> str:
-        lines = [clean(line) for line in text[: 1 << 16].splitlines() if line.strip()][:_SAMPLE]
+        lines = [clean(line) for line in text[: 1 << 16].splitlines() if line.strip()][:SAMPLE]
 
         def score(separator: str) -> int:
             split = [line for line in lines if separator in line]
@@ -220,16 +252,6 @@ def clean(cell: str) -> str:
     return wrapped[1] if cell[:1] == "=" and (wrapped := _AS_TEXT.fullmatch(cell)) else cell
 
 
-def same_name(heading: str, name: str) -> bool:
-    """Whether two headings differ only in case, spaces and punctuation."""
-    return bool(heading) and re.sub(r"[\W_]", "", heading).casefold() == re.sub(r"[\W_]", "", name).casefold()
-
-
-def id_columns(headings: Sequence[str]) -> list[int]:
-    """The places of the headings that announce rows' ids, such as `id`, `patient_id` or `User ID`."""
-    return [n for n, words in enumerate(map(_words, headings)) if _names_ids(words) and not _PAPERWORK & set(words)]
-
-
 def _rows(text: str, separator: str) -> Iterator[Row]:
     if '" ' in text:  # strict reading allows no space after a quoted cell
         text = re.sub(rf'(?<![^{re.escape(separator)}\r\n]) *("(?:[^"]++|"")*+") *', r"\1", text)
@@ -244,28 +266,17 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
         raise UnlearningError(f"Line {line:,} is not valid CSV ({error}). Look for an unclosed quote.") from None
 
 
-def _words(heading: str) -> list[str]:
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading).lower())
-
-
-def _names_ids(words: list[str]) -> bool:
-    if not 0 < len(words) <= 3 or any(map(str.isdigit, "".join(words))):
-        return False
-    return words[-1] in _ID_WORDS or words[0] == "id" or (words[-1][-2:] == "id" and words[-1][:-2] in _NOUNS)
-
-
 def _is_heading(cell: str, column: str | int | None) -> bool:
     if isinstance(column, str):
         return same_name(cell, column)
-    words = _words(cell)
-    return not set(cell) & set("/@") and (_names_ids(words) or "".join(words).removesuffix("s") in _NOUNS)
+    return not set(cell) & set("/@") and (names_ids(cell) or names_rows(cell))
 
 
 def _is_record(row: Row) -> bool:
     """Whether a row with a word such as "patient" in it holds data all the same."""
     if any(cell[0].isdigit() for cell in row.filled):
         return True
-    return _CODE in map(_form, row.filled) and not any(_names_ids(_words(cell)) for cell in row.filled)
+    return _CODE in map(_form, row.filled) and not any(map(names_ids, row.filled))
 
 
 def _form(text: str) -> int:

@@ -229,6 +229,83 @@ def test_what_is_ambiguous_or_broken_is_refused_with_its_cause(file, content, me
     assert "request.csv" in str(caught.value)
 
 
+NUMBERS = among(*map(str, range(48)))
+
+
+@pytest.mark.parametrize("known", [None, NUMBERS], ids=["alone", "with a model"])
+@pytest.mark.parametrize(
+    ("content", "names"),
+    [
+        ('{"forget": [17], "keep_ids": [1, 2]}', "forget keep_ids"),
+        ('{"forget": 17, "retainIds": [1, 2]}', "forget retainIds"),
+        ('{"ids": [1, 2, 17], "to_delete": [1]}', "ids to_delete"),
+        ('{"ids": [1, 2, 17], "keep": [1]}', "ids keep"),
+        ('{"patients": [17], "site_ids": [2]}', "patients site_ids"),
+        ('{"patient": 17, "site_ids": [2]}', "patient site_ids"),
+        ('{"erase": {"ids": [17]}, "user_ids": [2]}', "erase user_ids"),
+        ('{"opt_out": [17], "scan_ids": [2]}', "opt_out scan_ids"),
+        ('{"action": "keep", "ids": [2]}', "action keep"),
+        ('{"retain": [1, 2]}', "retain"),
+        ('{"do_not_delete": [{"id": 1}]}', "do_not_delete"),
+        ('[{"patient": 17, "site_id": 2}]', "patient site_id"),
+        ('[{"keep_id": 17}]', "keep_id"),
+        ('[{"id": 17, "forget": true}, {"id": 2, "forget": false}]', "forget False"),
+        ("patient,site_id\n17,2\n", "patient site_id"),
+        ("patient,site_id\n99,2\n", "patient site_id"),
+        ("patient_id,site_id\n99,2\n", "patient_id site_id"),
+        ("Site ID\tMRN\n2\t17\n", "MRN"),
+        ("who;clinic_id\n17;2\n", "who clinic_id"),
+        ("id,Patient No\n1,17\n", "id"),
+        ("forget,keep_id\n17,2\n", "forget keep_id"),
+        ("forget_id,keep_id\n99,2\n", "forget_id keep_id"),
+        ("id,keep\n17,no\n2,yes\n", "keep yes"),
+        ("id,action\n" + "17,delete\n" * 1500 + "2,Keep\n", "action Keep"),
+        ("retained_ids\n1\n2\n", "retained_ids"),
+        ("keep\n1\n2\n", "keep"),
+        ("Patients to keep\nid\n1\n", ""),
+        ("17\nKeep:\n1\n", "Keep:"),
+    ],
+    ids=lambda value: repr(value)[:40],
+)
+def test_two_readings_are_refused_with_both_named(file, content, names, known):
+    with pytest.raises(UnlearningError, match=r"could|keep|kept|which column") as caught:
+        read_request(file(content), known)
+    assert all(repr(name) in str(caught.value) for name in names.split())
+
+
+@pytest.mark.parametrize("known", [None, NUMBERS], ids=["alone", "with a model"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"forget": [17]}',
+        '{"forget_ids": [17], "keep": [1, 2]}',
+        '{"user": "admin", "ids": [17], "tags": ["gdpr"], "keep": []}',
+        '{"ticket": 3, "delete": true, "scans": [17]}',
+        '[{"id": 17, "age": 34, "forget": true}]',
+        "patient_id,site,age\n17,2,34\n",
+        "index,id,name,email\n0,17,Ann,a@b.org\n",
+        "user,user_id\nann,17\n",
+        "patient,scan_id,age,requested\nAnn Lee,17,34,2025-03-01\n",
+        "id,withdrawn,deleted_by,keep\n17,yes,3,no\n",
+        "id,withdrawn\n17,2025-03-01\n",
+        "Data we must not keep\nid\n17\n",
+        "Forget these, and keep the rest\nid,kg\n17,3\n",
+    ],
+    ids=lambda value: repr(value)[:40],
+)
+def test_one_reading_is_taken(file, content, known):
+    assert read_request(file(content), known) == ["17"]
+
+
+def test_the_model_or_a_name_settles_a_second_reading(file):
+    assert read_request(file("patient,scan_id\n4,s1\n"), among("s1")) == ["s1"]
+    with pytest.raises(UnlearningError, match="'id' or under 'mrn'"):
+        read_request(file("id,mrn\n1,p17\n"), among("p17"))
+    assert read_ids(file("patient,site_id,keep\n17,2,yes\n"), "patient") == ["17"]
+    assert read_ids(file('{"retain": [1]}'), "retain") == ["1"]
+    assert read_request(file("keep\nann\n"), among("keep", "ann")) == read_ids(file("keep\nann\n"), header=False)
+
+
 def test_wrong_paths_and_columns(file, tmp_path):
     with pytest.raises(UnlearningError, match="always a path"):
         read_ids(tmp_path / "p17")
