@@ -8,6 +8,8 @@ import sys
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 
+from lightning_unlearn import __version__
+from lightning_unlearn.cli.stops import Stopped, stoppable, unfinished_exits
 from lightning_unlearn.errors import UnlearningError
 
 COMMANDS = {
@@ -22,17 +24,22 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. The exit status is 0 on success, 1 on a refusal or a failed check, and 2 on bad usage."""
+    """Run a command, and return its exit status.
+
+    That is 0 on success, 1 on a refusal or a failed check, 2 on bad usage, 130 after Ctrl-C and 143 after SIGTERM.
+    """
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        return _dispatch(words)
-    except UnlearningError as error:
-        print(f"lightning-unlearn {words[0]}: {error}", file=sys.stderr)
-        return 1
+        with stoppable():
+            return _dispatch(words)
+    except (UnlearningError, Stopped) as error:
+        print(f"{' '.join(['lightning-unlearn', *words[:1]])}: {error}", file=sys.stderr)
+        return error.status if isinstance(error, Stopped) else 1
 
 
 def _dispatch(words: list[str]) -> int:
     parser = ArgumentParser(prog="lightning-unlearn", description="Certified machine unlearning for PyTorch Lightning.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, formatter_class=RawDescriptionHelpFormatter)
@@ -44,4 +51,5 @@ def _dispatch(words: list[str]) -> int:
             command.set_defaults(run=module.run)
             module.add_arguments(command)
     arguments = parser.parse_args(words)
-    return int(arguments.run(arguments))
+    with unfinished_exits():
+        return int(arguments.run(arguments))

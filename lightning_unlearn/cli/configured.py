@@ -19,6 +19,7 @@ from lightning_unlearn.modules.sharded import ShardedModule
 from lightning_unlearn.records.lineage import Lineage
 
 LATEST = "latest"
+_OLD_FLAGS = ("--ckpt_path", "--print_config", "--request_id", "--trained_ids", "--weights_only")
 
 
 class Configured(LightningCLI):
@@ -29,7 +30,7 @@ class Configured(LightningCLI):
     def __init__(
         self, command: str, description: str | None, words: Sequence[str], declare: Callable[[ArgumentParser], None]
     ) -> None:
-        self._words, self._declare = list(words), declare
+        self._words, self._declare = list(map(_dashed, words)), declare
         if str(Path.cwd()) not in sys.path:  # as `python -m` does, so that a config can name the user's own modules
             sys.path.insert(0, str(Path.cwd()))
         for name in lightning_unlearn.__all__:  # so that `Ridge` will do for `lightning_unlearn.Ridge`
@@ -41,6 +42,7 @@ class Configured(LightningCLI):
                 "prog": f"lightning-unlearn {command}",
                 "usage": "%(prog)s --config FILE [options]",
                 "description": description,
+                "print_config": "--print-config",
             },
             run=False,
         )
@@ -48,7 +50,7 @@ class Configured(LightningCLI):
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         self._declare(parser)
         parser.add_argument(
-            "--weights_only", type=bool | None, help="false lets a checkpoint that you trust be unpickled"
+            "--weights-only", type=bool | None, help="false lets a checkpoint that you trust be unpickled"
         )
         super().add_default_arguments_to_parser(parser)
         parser.add_lightning_class_args(UnlearningCallback, "method", subclass_mode=True, required=False)
@@ -98,22 +100,28 @@ class Configured(LightningCLI):
         return self.method().given_dirpath or next((path for path in beside if Lineage(path).ledger.exists()), None)
 
     def checkpoint(self, name: str | None) -> str | None:
-        """The value of `--ckpt_path` as the Trainer takes it."""
+        """The value of `--ckpt-path` as the Trainer takes it."""
         if name != LATEST:
             if name not in (None, "last", "best", "hpc") and ":" not in str(name) and not Path(str(name)).is_file():
-                raise UnlearningError(f"There is no checkpoint {name}. Check `--ckpt_path`.")
+                raise UnlearningError(f"There is no checkpoint {name}. Check `--ckpt-path`.")
             return name
         if (folder := self.folder()) is None:
             raise UnlearningError(
                 "The method has no `dirpath`, so the model's folder is not known. Use the config that `fit` saved in "
-                "that folder, or pass `--method.dirpath FOLDER` or `--ckpt_path FILE`."
+                "that folder, or pass `--method.dirpath FOLDER` or `--ckpt-path FILE`."
             )
         if (path := latest_checkpoint(folder)) is None:
             raise UnlearningError(
                 f"{folder} holds no checkpoint of a finished `fit` or request. Check `dirpath`, or pass "
-                "`--ckpt_path FILE`, as for a model that was trained elsewhere."
+                "`--ckpt-path FILE`, as for a model that was trained elsewhere."
             )
         return str(path)
+
+
+def _dashed(word: str) -> str:
+    """An old spelling of a flag, whole or abbreviated, as the parser knows it. A config's keys keep the underscore."""
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value if any(old.startswith(flag) for old in _OLD_FLAGS) else word
 
 
 def trained_checkpoint(folder: Path, requests: int) -> Path:

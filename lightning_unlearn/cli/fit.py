@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn.cli.configured import LATEST, Configured, latest_checkpoint, trained_checkpoint
+from lightning_unlearn.cli.stops import between_batches, unfinished_exits
 from lightning_unlearn.engine.checks import method_of
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.files import atomic_write
@@ -18,25 +19,27 @@ CONFIG_FILE = "fit-config.yaml"
 
 def _declare(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--ckpt_path", type=str | None, help=f"go on from this checkpoint: a file, 'last', or the folder's '{LATEST}'"
+        "--ckpt-path", type=str | None, help=f"go on from this checkpoint: a file, 'last', or the folder's '{LATEST}'"
     )
 
 
 def main(words: Sequence[str]) -> int:
     """Parse the options and train."""
     cli = Configured("fit", __doc__, words, _declare)
-    folder, checkpoint = cli.method().given_dirpath, cli.checkpoint(cli.config.ckpt_path)
+    method, weights_only = cli.method(), cli.config.weights_only
+    folder, checkpoint = method.given_dirpath, cli.checkpoint(cli.config.ckpt_path)
     # Lightning takes "last" for a new start if it finds no such checkpoint.
     if checkpoint in (None, "last") and folder is not None and latest_checkpoint(folder) is not None:
         raise UnlearningError(
-            f"{folder} holds a trained model already. To train it further, pass `--ckpt_path {LATEST}` or a "
+            f"{folder} holds a trained model already. To train it further, pass `--ckpt-path {LATEST}` or a "
             "checkpoint's file. To train another, pass a new folder as `--method.dirpath`."
         )
     if not cli.trainer.fast_dev_run:  # type: ignore[attr-defined]
         config = cli.config.clone()
         config.ckpt_path = config.weights_only = None  # a later request must not start from this run's start
         callbacks_of(cli.trainer).append(_Keep(cli.parser.dump(config, skip_none=False)))
-    cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint, weights_only=cli.config.weights_only)
+    with unfinished_exits(), between_batches(lambda: not method.own_loop):
+        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint, weights_only=weights_only)
     return 0
 
 

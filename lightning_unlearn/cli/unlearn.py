@@ -10,6 +10,7 @@ from typing import Any, Literal
 from jsonargparse import ArgumentParser, Namespace
 
 from lightning_unlearn.cli.configured import LATEST, Configured
+from lightning_unlearn.cli.stops import unfinished_exits
 from lightning_unlearn.data.request_files import read_ids
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.lineage import Lineage
@@ -22,23 +23,23 @@ def _declare(parser: ArgumentParser) -> None:
     parser.add_argument("--column", metavar="NAME", help="the heading of its ids, if that is not plain to see")
     parser.add_argument("--id", action="append", help="an id to forget, in place of a file; it may be repeated")
     parser.add_argument("--finish", action="store_true", help="only finish a request that was interrupted")
-    parser.add_argument("--request_id", metavar="TEXT", help="your own ticket reference, for the certificate")
+    parser.add_argument("--request-id", metavar="TEXT", help="your own ticket reference, for the certificate")
     parser.add_argument(
         "--missing",
         type=Literal["error", "ignore"],
         default="error",
         help="for ids that were never trained on; 'ignore' keeps them out of later training",
     )
-    parser.add_argument("--trained_ids", metavar="FILE", help="the manifest of a model that was trained elsewhere")
+    parser.add_argument("--trained-ids", metavar="FILE", help="the manifest of a model that was trained elsewhere")
     parser.add_argument("--json", action="store_true", help="print JSON, and everything else to standard error")
-    parser.add_argument("--ckpt_path", type=str | None, help="the model; if null, the latest in the method's folder")
+    parser.add_argument("--ckpt-path", type=str | None, help="the model; if null, the latest in the method's folder")
 
 
 def main(words: Sequence[str]) -> int:
     """Parse the options and serve the request. Rank 0 prints."""
     cli = Configured("unlearn", __doc__, words, _declare)
     options, method = cli.config, cli.method()
-    with redirect_stdout(sys.stderr if options.json else sys.stdout):
+    with unfinished_exits(), redirect_stdout(sys.stderr if options.json else sys.stdout):
         certificate = cli.trainer.unlearn(
             _request(options),
             model=cli.model,

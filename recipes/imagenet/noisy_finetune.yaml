@@ -27,7 +27,7 @@ trainer:
   benchmark: true
   default_root_dir: checkpoints/imagenet/noisy_finetune
   callbacks:
-    - class_path: lightning.pytorch.callbacks.ModelCheckpoint  # for `fit --ckpt_path last`
+    - class_path: lightning.pytorch.callbacks.ModelCheckpoint  # for `fit --ckpt-path last`
       init_args:
         dirpath: checkpoints/imagenet/noisy_finetune/epochs
         save_last: link

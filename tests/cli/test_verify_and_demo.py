@@ -1,10 +1,11 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_unlearn import Certificate, NoisyFinetune
+from lightning_unlearn import Certificate, NoisyFinetune, __version__
 from lightning_unlearn.cli import COMMANDS, demo, main
 from tests.support import fitted
 
@@ -15,7 +16,15 @@ CERTIFICATE = "lineage/certificates/0001.json"
 def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit) as stop:
         main([command, "--help"])
-    assert stop.value.code == 0 and command in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert stop.value.code == 0 and command in printed
+    assert set(re.findall(r"--\w+_\w+", printed)) <= {"--seed_everything", "--lr_scheduler"}  # LightningCLI's keys
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["--version"])
+    assert (stop.value.code, capsys.readouterr().out) == (0, f"lightning-unlearn {__version__}\n")
 
 
 def test_verify_takes_the_clean_checkpoint_and_no_other(capsys):

@@ -14,7 +14,7 @@ from lightning.pytorch.cli import OptimizerCallable
 import lightning_unlearn as lu
 from lightning_unlearn.cli.configured import Configured, latest_checkpoint
 from tests.recipes.commands import QUIET, run, unlearn
-from tests.support import CLASSES, FEATURES, Net, People, files_in, loader, same_bits, trainer_for
+from tests.support import CLASSES, FEATURES, ROOT, Net, People, files_in, loader, same_bits, trainer_for
 
 BUDGET = {"epsilon": 1.0, "delta": 1e-5}
 NET = {"class_path": "tests.support.Net"}
@@ -104,7 +104,7 @@ def test_requests_and_fits_go_on_from_the_latest_model():
     first, _ = unlearn(*options, "--id=p1")
     assert not first.leftovers and not Path("lineage/trained-0000.ckpt").exists()
     assert "not a new one" in run("unlearn", *options, "--id=p1")
-    run("fit", *options, "--ckpt_path=latest", "--data.rows=60")
+    run("fit", *options, "--ckpt-path=latest", "--data.rows=60")
     assert latest_checkpoint(Path("lineage")).name == "trained-0001.ckpt"
     second, clean = unlearn("--config=lineage/fit-config.yaml", "--id=p2", "--id=p55")
     assert (second.previous, second.num_forgotten, second.num_retained) == (first.digest, 3, 57)
@@ -125,11 +125,21 @@ def test_ids_and_references_stay_text():
     run("fit", *options, "--data.prefix=00")
     assert "never trained" in run("unlearn", *options, "--id=7", status=1)
     Path("1e3").write_text("mrn,other_id\n007,008\n")
-    certificate, _ = unlearn(*options, "--forget=1e3", "--column=mrn", "--request_id=null")
+    certificate, _ = unlearn(*options, "--forget=1e3", "--column=mrn", "--request-id=null")
     assert (certificate.num_forgotten, certificate.request_id) == (1, "null")
     assert json.loads(run("history", "lineage", "--id=007", "--json"))["receipt"]["status"] == "forgotten"
-    certificate, _ = unlearn(*options, "--id=009", "--id=nobody", "--missing=ignore", "--request_id=010")
+    certificate, _ = unlearn(*options, "--id=009", "--id=nobody", "--missing=ignore", "--request-id=010")
     assert (certificate.num_forgotten, certificate.request_id) == (2, "010")
+
+
+def test_the_flags_and_the_saved_config_of_the_first_release():
+    shutil.copy(ROOT / "tests/fixtures/fit-config-format-1.yaml", "saved.yaml")
+    run("fit", "--config=saved.yaml", "--weights_only", "true")
+    old = ["--ckpt_path", "lineage/trained-0000.ckpt", "--weights_o=true", "--request_id=a_b--ckpt_path"]
+    Path("manifest.txt").write_text("p1\n")
+    certificate, _ = unlearn("--config=saved.yaml", "--id=p1", "--trained_ids=manifest.txt", *old)
+    assert (certificate.method, certificate.request_id) == ("Ridge", "a_b--ckpt_path")
+    assert "ckpt_path: null" in run("fit", "--print_config")
 
 
 def test_a_failed_request_is_finished_later_by_another_method():
@@ -146,7 +156,7 @@ def test_an_interrupted_fit_goes_on_from_its_last_checkpoint():
     run("fit", *options, "--trainer.max_epochs=1")
     Path("lineage/trained-0000.ckpt").unlink()  # as a kill would have left the folder
     assert "holds no checkpoint of a finished" in run("unlearn", *options, "--id=p1", status=1)
-    run("fit", *options, "--ckpt_path=last")
+    run("fit", *options, "--ckpt-path=last")
     assert torch.load("lineage/trained-0000.ckpt")["global_step"] == 12
     assert "../epochs/epoch=1-step=12.ckpt" in unlearn(*options, "--id=p1")[0].leftovers
 
@@ -158,7 +168,7 @@ def test_a_model_from_elsewhere_is_adopted():
     Path("manifest.txt").write_text("\n".join(People().names))
     options = [*config("NoisyFinetune", NET, BUDGET), "--id=p47", "--data.rows=47"]
     assert "holds no checkpoint" in run("unlearn", *options, status=1)
-    certificate, _ = unlearn(*options, "--ckpt_path=old.ckpt", "--trained_ids=manifest.txt")
+    certificate, _ = unlearn(*options, "--ckpt-path=old.ckpt", "--trained-ids=manifest.txt")
     assert (certificate.num_forgotten, certificate.num_retained) == (1, 47)
 
 
@@ -202,9 +212,9 @@ def test_a_mistaken_command_changes_nothing():
     options = config()
     run("fit", *options)
     before = files_in("lineage")
-    for words in ([], ["--ckpt_path=last"]):
+    for words in ([], ["--ckpt-path=last"]):
         assert "holds a trained model already" in run("fit", *options, *words, status=1)
-    assert "no checkpoint absent.ckpt" in run("fit", *options, "--ckpt_path=absent.ckpt", status=1)
+    assert "no checkpoint absent.ckpt" in run("fit", *options, "--ckpt-path=absent.ckpt", status=1)
     for words in ([], ["--id=p1", "--forget=x"], ["--id=p1", "--finish"]):
         assert "exactly one of" in run("unlearn", *options, *words, status=1)
     assert "`--column`" in run("unlearn", *options, "--id=p1", "--column=id", status=1)
@@ -229,7 +239,7 @@ def test_a_bad_config_is_refused_in_a_line(changes, status, message):
 
 @pytest.mark.parametrize(
     ("words", "shown"),
-    [("unlearn --help", "--forget FILE"), ("fit --method.help SISA", "slices"), ("fit --print_config", "max_epochs")],
+    [("unlearn --help", "--forget FILE"), ("fit --method.help SISA", "slices"), ("fit --print-config", "max_epochs")],
 )
 def test_help(words, shown):
     assert shown in run(*words.split())
