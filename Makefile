@@ -5,9 +5,11 @@ DATA ?= $(firstword $(wildcard /usr/share/datasets/fashion-mnist) data)
 .PHONY: demo test lint bench
 .DEFAULT_GOAL := demo
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml Makefile
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	@# The tests' reference accountant. Its pins would hold back attrs and typing-extensions for everything else.
+	$(BIN)/python -m pip install --quiet --no-deps dp-accounting==0.7.0
 	touch $@
 
 demo: .venv/installed

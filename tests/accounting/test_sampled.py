@@ -37,7 +37,8 @@ def test_one_row_agrees_with_opacus(rate, steps, sigma):
 
 
 def test_stretches_compose_as_in_dp_accounting():
-    library = pytest.importorskip("dp_accounting.pld.privacy_loss_distribution")
+    """`make test` installs it. By hand: `pip install --no-deps dp-accounting`, beside the `dev` extra."""
+    from dp_accounting.pld import privacy_loss_distribution as library
 
     def stretch(steps, rows):
         chances = stats.binom.pmf(range(rows + 1), rows, 0.05)
