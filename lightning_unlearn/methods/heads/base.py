@@ -1,24 +1,25 @@
 """The driver of every method that fits a `LinearProbe` from cached features."""
 
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
-import numpy as np
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
-from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.data.sources import Ability
 from lightning_unlearn.engine.algorithm import Algorithm, Training
 from lightning_unlearn.engine.callback import UnlearningCallback
 from lightning_unlearn.engine.needs import Loop, Needs
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.errors import UnlearningError, first_few
-from lightning_unlearn.methods.heads.feature_pass import encode_rows
-from lightning_unlearn.methods.heads.features import Positions, append_records
-from lightning_unlearn.methods.heads.store import HeadState, HeadStore
+from lightning_unlearn.mechanisms.seeding import seeded
+from lightning_unlearn.methods.heads.caching import Caching
+from lightning_unlearn.methods.heads.encoder import Encoder
+from lightning_unlearn.methods.heads.features import FeatureRows
+from lightning_unlearn.methods.heads.format_1 import upgraded
+from lightning_unlearn.methods.heads.health import Health
+from lightning_unlearn.methods.heads.store import Change, HeadState, HeadStore
 from lightning_unlearn.methods.heads.task import Head, Release
 from lightning_unlearn.modules.linear_probe import LinearProbe
 from lightning_unlearn.records.idsets import contains
@@ -28,6 +29,8 @@ from lightning_unlearn.store.state import Digests, combine, named_tensors, plain
 
 _PUBLIC = "The backbone never saw the forgotten rows."
 _ALONE = "Each row's features and target were computed from that row alone, with no statistics of other rows."
+_UNREAD = "The rows that a `fit` found in the cache, and did not read again, had not changed since they were cached."
+_UNCONFIRMED = "The features that release 0.1 cached were undamaged when they got their checksums."
 
 
 class CachedHead(Algorithm, Head):
@@ -35,6 +38,7 @@ class CachedHead(Algorithm, Head):
 
     Attributes:
         regresses: It takes floating-point targets as well as labels.
+        multilabel: It takes a flag for each output as well.
         epsilon: With `delta`, the most that a release may claim.
         noise_seed: Makes `Task.noise` repeatable, for tests.
     """
@@ -47,6 +51,7 @@ class CachedHead(Algorithm, Head):
         reads_weights=False,
     )
     regresses = False
+    multilabel = False
     epsilon = 0.0
     delta = 0.0
     noise_seed: int | None = None
@@ -77,72 +82,53 @@ class CachedHead(Algorithm, Head):
         return _Fit(self, run)
 
     def fit(self, run: Run) -> None:
-        """Cache the rows that are new, and fit the head on all."""
-        probe, rows, ranks = self._probe(run), run.counted, run.ranks
+        """Cache the rows that are new or have changed, and fit the head on all."""
+        probe, ranks, forgotten = self._probe(run), run.ranks, run.history.forgotten
         if not run.history.facts.state:  # as DDP would: a backbone may have been drawn at random on each rank
             ranks.broadcast_(named_tensors(probe).values())
         run.before = Digests.of(probe)  # it may have been cast since the fit began
-        old = store = self._own_store(run)
+        old = self._own_store(run)
         key = run.noise_key(self.noise_seed, "fit", old.state.generation)
-        ranks.on_zero(old.tidy)
-        unseen = ranks.on_zero(lambda: old.unseen(rows.ids))
-        new = rows.select(contains(unseen, rows.ids))
-        if len(new) < len(rows):
-            rank_zero_info(f"{len(rows) - len(new):,} rows have ids that are cached already, and are not read again.")
-        try:
-            if len(new):
-                regression = self._cache(run, probe, new, old)
-                store = ranks.on_zero(lambda: old.with_rows(new.ids, unseen, run.history.forgotten, regression))
+        health = Health(old, forgotten)
+        caching = Caching(Encoder(run, probe, run.counted), old)
+        with _undone_on_failure(run, old), seeded(probe.seed, run.device):
+            due = caching.due(ranks.on_zero(health.damaged_ids))
+            change = ranks.on_zero(lambda: health.change(self.head, due, fitting=True))
+            caching.store = ranks.on_zero(lambda: upgraded(caching.store, change))
+            new = caching.append(due, self._check_targets)
+            ranks.together(lambda: self._check_frozen(run))
 
             def fit() -> tuple[Release, HeadState]:
-                removed = old.index().find(unseen)
-                release = self.head.fit_head(store.task(removed, len(new), run.device, key))
-                if not old.state.generation:
-                    saved = {plain_name(name): value for name, value in probe.state_dict().items()}
-                    public = {name: saved[name] for name in probe.public_names(saved)}
-                    checkpoints.save(old.folder / BACKBONE_FILE, {"tensors": checkpoints.plain(public, [])})
-                return self._keep(store, release, removed)
+                store = caching.store.with_rows(new.ids, due, forgotten) if len(new) else caching.store
+                release = self.head.fit_head(store.task(change, len(new), run.device, key))
+                return self._keep(probe, store, release, change)
 
             release, state = ranks.on_zero(fit)
-        except BaseException:
-            if ranks.rank == 0:
-                with suppress(OSError, UnlearningError):  # the next call tidies too
-                    old.tidy()
-            raise
         run.save_state(state.as_json())
         probe.head.assign(release.weight, release.form, release.spread, release.log_prior)
         ranks.on_zero(HeadStore(old.folder, state).tidy)
 
-    def check(self, run: Run) -> Positions:
+    def check(self, run: Run) -> Change:
         if not run.history.facts.state:
             raise UnlearningError(f"No `fit` with {self.name} has finished in {run.lineage.folder}. Run one first.")
         store = self._own_store(run)
+        change = run.ranks.on_zero(lambda: Health(store, run.history.forgotten).change(self.head, run.removed))
+        retained = store.state.rows - len(change.removed)
+        self.head.check_request(store.state.notes, store.state.probe["num_classes"], retained)
+        return change
 
-        def find() -> Positions:
-            index = store.index()
-            if store.cache.holds(np.setdiff1d(index.find(run.history.forgotten), store.state.erase).tolist()):
-                raise UnlearningError(
-                    f"The feature cache {store.cache.path} still holds forgotten rows, so it is an older copy. Restore "
-                    "the lineage's folder as a whole, or let `Retrain` take over."
-                )
-            return index.find(run.removed)
-
-        removed = run.ranks.on_zero(find)
-        self.head.check_request(store.state.notes, store.state.probe["num_classes"], store.state.rows - len(removed))
-        return removed
-
-    def forget(self, run: Run, plan: Positions) -> Outcome:
+    def forget(self, run: Run, plan: Change) -> Outcome:
         probe, store = self._probe(run), self._store(run)
         key = run.noise_key(self.noise_seed)
 
         def unlearn() -> tuple[Release, HeadState]:
-            if store.cache.holds(store.state.erase):  # a fit was killed between its commit and its erasures
-                store.tidy()
-            task = store.task(plan, 0, run.device, key)
+            current = upgraded(store, plan)
+            task = current.task(plan, 0, run.device, key)
             release = self.head.unlearn_head(task)
-            return self._keep(store, replace(release, cost={"passes": task.rows.passes} | release.cost), plan)
+            return self._keep(probe, current, replace(release, cost={"passes": task.rows.passes} | release.cost), plan)
 
-        release, state = run.ranks.on_zero(unlearn)
+        with _undone_on_failure(run, store):
+            release, state = run.ranks.on_zero(unlearn)
         probe.head.assign(release.weight, release.form, release.spread, release.log_prior)
         public = probe.public_names(run.before.each)
         run.assumptions += [_PUBLIC, _ALONE] if public else [_ALONE]
@@ -150,6 +136,7 @@ class CachedHead(Algorithm, Head):
             run.assumptions.append("`feature_norm` was not measured on the forgotten rows.")
         if state.seeded and self.noise_seed is None:
             run.assumptions.append("Earlier noise came from a fixed `noise_seed`, which nobody can know or guess.")
+        run.assumptions += [_UNREAD] * state.unread + [_UNCONFIRMED] * state.unconfirmed
         return Outcome(
             release.parameters,
             release.reference,
@@ -163,8 +150,8 @@ class CachedHead(Algorithm, Head):
         )
 
     def tidy(self, run: Run) -> None:
-        if state := HeadState.of(run.history.facts.state):
-            run.ranks.on_zero(HeadStore(run.lineage.state, state).tidy)
+        state = HeadState.of(run.history.facts.state) or HeadState({}, 0, "")  # a first fit may have been killed
+        run.ranks.on_zero(HeadStore(run.lineage.state, state).tidy)
 
     def _probe(self, run: Run) -> LinearProbe:
         if not isinstance(run.model, LinearProbe):
@@ -199,37 +186,53 @@ class CachedHead(Algorithm, Head):
     def _backbone(self, run: Run) -> str:
         return combine({name: run.before.each[name] for name in self._probe(run).public_names(run.before.each)})
 
-    def _cache(self, run: Run, probe: LinearProbe, rows: Rows, store: HeadStore) -> bool:
-        """Append the rows' records to the cache, uncommitted, and say whether their targets are real values."""
-        cache, regression = store.cache, store.state.regression if store.state.records else None
-        for records in encode_rows(run, probe, rows):
-            real = bool(records.dtype["target"].shape)
-            if real and not self.regresses:
-                raise UnlearningError(
-                    f"{self.name} needs integer labels, but got floating-point targets. Use `.long()`."
-                )
-            if regression not in (None, real):
-                raise UnlearningError("Some rows have integer labels and others real targets. Use one kind.")
-            regression = real
-            run.ranks.on_zero(lambda: append_records(cache.path, records))  # noqa: B023 - called at once
+    def _check_targets(self, rows: FeatureRows) -> None:
+        if rows.regression and not self.regresses:
+            raise UnlearningError(f"{self.name} needs integer labels, but got floating-point targets. Use `.long()`.")
+        if rows.multilabel and not self.multilabel:
+            raise UnlearningError(
+                f"{self.name} needs one integer label for each row, but got a flag for each class. Use `Ridge` for "
+                "several labels a row, or `.argmax(1)` for one."
+            )
 
-        def finish() -> None:
-            now = Digests.of(probe).each
-            if moved := [name for name in probe.public_names(now) if run.before.each.get(name) != now[name]]:
-                raise UnlearningError(
-                    f"The backbone changed its {first_few(moved)} while it read the rows, so it would keep a trace of "
-                    "them. Freeze whatever it updates in eval mode, and initialise lazy modules before `fit`."
-                )
-            if run.ranks.rank == 0:
-                cache.sync()
+    def _check_frozen(self, run: Run) -> None:
+        probe = self._probe(run)
+        now = Digests.of(probe).each
+        if moved := [name for name in probe.public_names(now) if run.before.each.get(name) != now[name]]:
+            raise UnlearningError(
+                f"The backbone changed its {first_few(moved)} while it read the rows, so it would keep a trace of "
+                "them. Freeze whatever it updates in eval mode, and initialise lazy modules before `fit`."
+            )
 
-        run.ranks.together(finish)
-        return bool(regression)
-
-    def _keep(self, store: HeadStore, release: Release, removed: Positions) -> tuple[Release, HeadState]:
+    def _keep(
+        self, probe: LinearProbe, store: HeadStore, release: Release, change: Change
+    ) -> tuple[Release, HeadState]:
         """Write a release's files, and strip it to what the other ranks need."""
-        state = replace(store.write(release, removed), seeded=store.state.seeded or self.noise_seed is not None)
+        dtype = probe.head.weight.dtype
+        if not all(part.to(dtype).isfinite().all() for part in (release.weight, release.spread) if part is not None):
+            raise UnlearningError(
+                f"The head's weights are not finite in {dtype}, so nothing is certified. Use a larger `weight_decay`, "
+                "smaller targets, or more precision."
+            )
+        if BACKBONE_FILE not in store.state.checksums or not store.intact(BACKBONE_FILE):  # the one in hand is checked
+            saved = {plain_name(name): value for name, value in probe.state_dict().items()}
+            public = checkpoints.plain({name: saved[name] for name in probe.public_names(saved)}, [])
+            checksum = checkpoints.save(store.folder / BACKBONE_FILE, {"tensors": public})
+            store = store.but(checksums=store.state.checksums | {BACKBONE_FILE: checksum})
+        state = replace(store.write(release, change), seeded=store.state.seeded or self.noise_seed is not None)
         return replace(release, weight=release.weight.cpu(), keep={}), state
+
+
+@contextmanager
+def _undone_on_failure(run: Run, store: HeadStore) -> Iterator[None]:
+    """Delete what failed work wrote. An interrupt is like a kill, and leaves the pass for the next fit to resume."""
+    try:
+        yield
+    except Exception:
+        if run.ranks.rank == 0:
+            with suppress(OSError, UnlearningError):  # the next call tidies too
+                store.tidy()
+        raise
 
 
 class HeadMethod(UnlearningCallback, CachedHead):

@@ -39,6 +39,8 @@ class CertifiedRemoval(NoisyHead):
         noise_seed: For tests. Whoever knows it can remove the noise, so the certificate lists it as an assumption.
     """
 
+    subtracted = ("weights", "sums")
+
     def __init__(
         self,
         *,
@@ -76,6 +78,8 @@ class CertifiedRemoval(NoisyHead):
         return self._train(task, summaries.accumulate({}, task.rows, summaries.gram_terms), notes)
 
     def unlearn_head(self, task: Task) -> Release:
+        if not {"weights", "sums"} <= task.files.keys():
+            return self._train(task, summaries.accumulate({}, task.rows, summaries.gram_terms), dict(task.notes))
         weights, notes, rows = task.load("weights")["weights"], dict(task.notes), len(task.rows)
         sums = summaries.accumulate(task.load("sums", on_device=False), task.removed, summaries.gram_terms, sign=-1)
 

@@ -1,7 +1,7 @@
 """Langevin unlearning for a linear head, whose loss is strongly convex."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -53,6 +53,9 @@ class ConvexChain(CachedHead):
         self._first = not notes
         return super().prepare(run)
 
+    def irreplaceable(self, fitting: bool) -> Collection[str]:
+        return ("iterate",)
+
     def check_head(self, outputs: int, rows: int) -> None:
         if self._first:
             chain, settings = self._start(outputs, rows)
@@ -75,16 +78,18 @@ class ConvexChain(CachedHead):
             zeros = head_objective(task.rows, task.outputs, chain.strong_convexity).zeros()
             return self._advance(task, zeros, chain, settings, chain.train_steps, trains=True)
         if len(task.added):
-            raise UnlearningError("No bound covers rows that join the chain late. Train them in a new `dirpath`.")
+            raise UnlearningError(
+                "No bound covers rows that join the chain late, or change on the way. Train them in a new `dirpath`."
+            )
         chain = ConvexLangevin(**task.notes["chain"])
-        return self._advance(task, task.load("iterate")["weight"], chain, task.notes["settings"], self._fit_steps)
+        return self._advance(task, _iterate(task), chain, task.notes["settings"], self._fit_steps)
 
     def check_request(self, notes: Mapping[str, Any], outputs: int, retained: int) -> None:
         self._request(notes, retained)
 
     def unlearn_head(self, task: Task) -> Release:
         chain, steps = self._request(task.notes, len(task.rows))
-        return self._advance(task, task.load("iterate")["weight"], chain, task.notes["settings"], steps)
+        return self._advance(task, _iterate(task), chain, task.notes["settings"], steps)
 
     def _start(self, outputs: int, rows: int) -> tuple[ConvexLangevin, dict[str, Any]]:
         """A new chain, at the given temperature or the least that forgets the expected rows in the given steps."""
@@ -142,3 +147,7 @@ class ConvexChain(CachedHead):
             notes={"chain": asdict(after), "settings": dict(settings)},
             cost={"steps": steps, "training_steps": chain.train_steps},
         )
+
+
+def _iterate(task: Task) -> Tensor:
+    return task.load("iterate")["weight"].clone()

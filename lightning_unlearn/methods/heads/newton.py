@@ -26,11 +26,12 @@ class NewtonStep(FixedSteps["Newton"]):
         return self.noised(task, trained, parameters, keep=keep)
 
     def unlearn_head(self, task: Task) -> Release:
-        method, parameters, curvature = self.method, dict(task.notes), task.load("curvature")
+        method, parameters, intact = self.method, dict(task.notes), "curvature" in task.files
         objective, trained = method.objective(task), method.start(task)
+        curvature = task.load("curvature") if intact else best_curvature(objective, trained)
         gradient = objective.gradient(trained)
         step = solve_hessian(objective, trained, gradient, parameters["tolerance"] / 2, method.max_passes, curvature)
-        keep = {"weights": None, "curvature": None}
+        keep = {"weights": None, "curvature": None if intact else curvature}
         return self.noised(task, trained - step.weights, parameters, keep=keep, leftovers=list(keep))
 
     def calibrate(self, problem: dict[str, Any]) -> dict[str, Any]:
@@ -109,15 +110,20 @@ class Newton(SolvedHead):
         return self._with_curvature(task, self.solve_to_tolerance(task))
 
     def unlearn_head(self, task: Task) -> Release:
+        if "curvature" not in task.files or task.notes.get("weight_decay", self.weight_decay) != self.weight_decay:
+            return self.fit_head(task)
         release = self.solve_to_tolerance(task, task.load("curvature"))
         # This choice shows in the certificate's leftovers, so it rests on counts of rows alone, which are public.
         built_on = task.notes.get("curvature_rows", task.notes.get("num_samples"))
         if self.refresh_curvature or len(task.rows) < _STALE * built_on:
             return self._with_curvature(task, release)
         keep = {**release.keep, "curvature": None}
-        return replace(release, keep=keep, leftovers=["curvature"], notes={"curvature_rows": built_on})
+        return replace(release, keep=keep, leftovers=["curvature"], notes=self._notes(built_on))
 
     def _with_curvature(self, task: Task, release: Release) -> Release:
         # At the released weights, so that it holds nothing but them and the retained rows.
         keep = {**release.keep, "curvature": best_curvature(self.objective(task), release.weight)}
-        return replace(release, keep=keep, notes={"curvature_rows": len(task.rows)})
+        return replace(release, keep=keep, notes=self._notes(len(task.rows)))
+
+    def _notes(self, rows: int) -> dict[str, Any]:
+        return {"curvature_rows": rows, "weight_decay": self.weight_decay}

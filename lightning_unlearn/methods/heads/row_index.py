@@ -25,16 +25,16 @@ class RowIndex:
         return cls(NO_IDS, np.empty(0, np.int64))
 
     @classmethod
-    def load(cls, path: Path) -> Self:
-        """Read what `save` wrote."""
-        content = checkpoints.load(path)
+    def load(cls, path: Path, checksum: str | None = None) -> Self:
+        """Read what `save` wrote, and refuse any file but the one with that checksum."""
+        content = checkpoints.load(path, checksum)
         letters = content["ids"].numpy()
         return cls(letters.view(f"S{letters.shape[1]}")[:, 0], content["positions"].numpy())
 
-    def save(self, path: Path) -> None:
-        """Write the index atomically."""
+    def save(self, path: Path) -> str:
+        """Write the index atomically, and return its checksum."""
         letters = torch.from_numpy(self.ids.view(np.uint8).reshape(len(self.ids), self.ids.itemsize))
-        checkpoints.save(path, {"ids": letters, "positions": torch.from_numpy(self.positions)})
+        return checkpoints.save(path, {"ids": letters, "positions": torch.from_numpy(self.positions)})
 
     def counts(self, ids: Ids) -> Counts:
         """How many rows each of `ids` has."""
@@ -46,6 +46,10 @@ class RowIndex:
         first, last = self._spans(ids)
         counts = last - first
         return np.sort(self.positions[np.repeat(last - counts.cumsum(), counts) + np.arange(counts.sum())])
+
+    def ids_at(self, positions: Positions) -> Ids:
+        """The sorted, distinct ids of the rows at these positions."""
+        return np.unique(self.ids[np.isin(self.positions, positions)])
 
     def replaced(self, old: Ids, new: Ids, start: int) -> "RowIndex":
         """Without the sorted ids `old`, and with the rows of the ids `new`, which lie from position `start` on."""

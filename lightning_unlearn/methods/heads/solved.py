@@ -1,7 +1,7 @@
 """What the heads share that minimise a strongly convex loss, and hide the solver's error in noise."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar, Unpack
 
@@ -92,7 +92,7 @@ class SolvedHead(NoisyHead):
 
     def start(self, task: Task) -> Tensor:
         """The weights that the latest release kept, or zeros."""
-        return task.load("weights")["weights"] if "weights" in task.files else self.objective(task).zeros()
+        return task.load("weights")["weights"].clone() if "weights" in task.files else self.objective(task).zeros()
 
     def solve_to_tolerance(self, task: Task, curvature: Curvature | None = None) -> Release:
         """Reach ‖∇F_R‖ ≤ t, and add noise of σ = 2t/(λμ*). Only the noisy weights are kept."""
@@ -132,6 +132,9 @@ class FixedSteps(Head, Generic[Solved]):
             raise UnlearningError(f"`max_forget` is {self.max_forget:,}, but it must be below the {rows:,} rows.")
         problem = {"loss": "logistic" if outputs == 1 else "softmax", "weight_decay": self.method.weight_decay}
         return self.calibrate(problem | {"num_samples": rows, "max_forget": self.max_forget})
+
+    def irreplaceable(self, fitting: bool) -> Collection[str]:
+        return () if fitting else ("weights",)
 
     def check_head(self, outputs: int, rows: int) -> None:
         self.parameters(outputs, rows)

@@ -1,7 +1,7 @@
 """A linear head's files in its lineage's folder. Only rank 0 opens them."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,14 +11,19 @@ import torch
 
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.noise import GaussianNoise
-from lightning_unlearn.methods.heads.features import FeatureCache, FeatureRows, Positions, record_type
+from lightning_unlearn.methods.heads.features import NOWHERE, FeatureCache, FeatureRows, Positions, record_type
 from lightning_unlearn.methods.heads.row_index import RowIndex
-from lightning_unlearn.methods.heads.task import Release, Task
+from lightning_unlearn.methods.heads.task import Release, Saved, Task, Tensors
 from lightning_unlearn.records.idsets import Ids, contains, tally
 from lightning_unlearn.store import checkpoints
 from lightning_unlearn.store.backbones import BACKBONE_FILE
 
-FORMAT_VERSION = 1  # of the state below and of the cache's records
+FORMAT_VERSION = 2  # of the state below and of the cache's records
+
+
+def new_key() -> int:
+    """A key for the checksums of the records that one fit writes."""
+    return secrets.randbits(63)
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,13 @@ class HeadState:
     notes: dict[str, Any] = field(default_factory=dict)
     generation: int = 0  # fits and requests so far
     seeded: bool = False
+    multilabel: bool = False
+    keys: list[list[int]] = field(default_factory=list)  # of the cache's checksums
+    checksums: dict[str, str] = field(default_factory=dict)  # of every other file, by its name
+    reader: str | None = None  # a digest of the probe's `unpack` and `output`
+    rough: bool = False  # some rows were computed in less than float32
+    unread: bool = False  # a fit took the cache's word for rows that it was given
+    unconfirmed: bool = False  # the cache got its checksums with nothing to check it against
     format_version: int = FORMAT_VERSION
 
     @classmethod
@@ -56,6 +68,28 @@ class HeadState:
 
 
 @dataclass(frozen=True)
+class Change:
+    """What a fit or a request takes out of the store.
+
+    Attributes:
+        removed: The rows that leave.
+        stray: Records that hold no row, and must be erased again.
+        lost: The kept files that cannot be used, by the names in `HeadState.files`.
+        confirmed: Whether a cache of format 1 agreed with its sums.
+    """
+
+    removed: Positions
+    stray: Positions = field(default_factory=lambda: NOWHERE)
+    lost: Collection[str] = ()
+    confirmed: bool = False
+
+    @property
+    def erased(self) -> Positions:
+        """The records to overwrite after the commit."""
+        return np.union1d(self.removed, self.stray)
+
+
+@dataclass(frozen=True)
 class HeadStore:
     """The files that one `HeadState` names."""
 
@@ -66,53 +100,73 @@ class HeadStore:
     def cache(self) -> FeatureCache:
         """The committed part of the feature cache."""
         state = self.state
-        dtype = record_type(state.width, state.probe["num_classes"] if state.regression else None)
-        return FeatureCache(self.folder / state.cache, dtype, state.records)
+        outputs = state.probe["num_classes"] if state.regression or state.multilabel else None
+        dtype = record_type(state.width, outputs, state.multilabel)
+        return FeatureCache(self.folder / state.cache, dtype, state.records, state.keys)
+
+    def but(self, **changes: Any) -> "HeadStore":
+        """The store with some fields of its state changed."""
+        return HeadStore(self.folder, replace(self.state, **changes))
+
+    def intact(self, file: str) -> bool:
+        """Whether a file is undamaged, and is the one that the state names."""
+        try:
+            checkpoints.check_intact(self.folder / file, self.state.checksums.get(file))
+        except UnlearningError:
+            return False
+        return True
 
     def index(self) -> RowIndex:
         """The positions of all rows that the latest fit left in the cache."""
-        return RowIndex.load(self.folder / self.state.index) if self.state.index else RowIndex.empty()
+        file = self.state.index
+        return RowIndex.load(self.folder / file, self.state.checksums.get(file)) if file else RowIndex.empty()
 
     def unseen(self, ids: Ids) -> Ids:
         """Those of a fit's ids that bring more rows than the cache has for them."""
         distinct, counts = tally(ids)
         return distinct[counts > self.index().counts(distinct)]
 
-    def task(self, removed: Positions, added: int, device: torch.device, key: bytes) -> Task:
-        """The task of taking in the cache's last `added` records, which `state` counts, and dropping `removed`."""
-        state, records = self.state, self.cache.records()
+    def task(self, change: Change, added: int, device: torch.device, key: bytes) -> Task:
+        """The task of taking in the cache's last `added` records, which `state` counts, and making the change."""
+        state, records, removed = self.state, self.cache.records(), change.removed
         return Task(
-            FeatureRows(records, state.rows - len(removed), device, without=removed),
+            FeatureRows(records, state.rows - len(removed), device, without=change.erased),
             FeatureRows(records[state.records - added :], added, device),
             FeatureRows(records, len(removed), device, only=removed),
             state.probe["num_classes"],
             state.notes,
-            {name: self.folder / file for name, file in state.files.items()},
+            {name: self.folder / file for name, file in state.files.items() if name not in change.lost},
             GaussianNoise(key),
+            self.save,
         )
 
-    def write(self, release: Release, removed: Positions) -> HeadState:
-        """Store what a release keeps, beside the old files, and return the state to commit."""
+    def save(self, name: str, tensors: Tensors) -> Saved:
+        """Write a file beside the one that it is to replace."""
+        file = self._new_name(name)
+        return Saved(file, checkpoints.save(self.folder / file, {"tensors": {k: v.cpu() for k, v in tensors.items()}}))
+
+    def write(self, release: Release, change: Change) -> HeadState:
+        """Store what a release keeps, and return the state to commit."""
         state, files = self.state, {}
-        for name, tensors in release.keep.items():
-            files[name] = state.files[name] if tensors is None else self._new_name(name)
-            if tensors is not None:
-                checkpoints.save(self.folder / files[name], {"tensors": {k: v.cpu() for k, v in tensors.items()}})
-        rows, generation = state.rows - len(removed), state.generation + 1
-        return replace(
-            state, rows=rows, erase=removed.tolist(), files=files, notes=release.notes, generation=generation
-        )
+        checksums = {file: text for file, text in state.checksums.items() if file in (state.index, BACKBONE_FILE)}
+        for name, kept in release.keep.items():
+            if kept is None:
+                kept = Saved(state.files[name], state.checksums[state.files[name]])
+            saved = kept if isinstance(kept, Saved) else self.save(name, kept)
+            files[name], checksums[saved.file] = saved.file, saved.checksum
+        counts: dict[str, Any] = {"rows": state.rows - len(change.removed), "generation": state.generation + 1}
+        erase = change.erased.tolist()
+        return replace(state, erase=erase, files=files, checksums=checksums, notes=release.notes, **counts)
 
-    def with_rows(self, ids: Ids, unseen: Ids, forgotten: Ids, regression: bool) -> "HeadStore":
+    def with_rows(self, ids: Ids, unseen: Ids, forgotten: Ids) -> "HeadStore":
         """The store once the cache has grown by rows with `ids`, of which `unseen` are the distinct ones."""
         state, name, index = self.state, self._new_name("index"), self.index()
         dropped = index.ids[contains(unseen, index.ids) | contains(forgotten, index.ids)]
-        index.replaced(dropped, ids, state.records).save(self.folder / name)
-        records, rows = state.records + len(ids), state.rows + len(ids)
-        return HeadStore(self.folder, replace(state, index=name, regression=regression, records=records, rows=rows))
+        checksums = state.checksums | {name: index.replaced(dropped, ids, state.records).save(self.folder / name)}
+        return self.but(index=name, checksums=checksums, records=state.records + len(ids), rows=state.rows + len(ids))
 
     def tidy(self) -> None:
-        """Erase the rows that the commit took out, and delete whatever it does not name. Safe to repeat."""
+        """Erase the rows that the commit took out, and whatever it does not name. Safe to repeat."""
         state = self.state
         named = {state.cache, BACKBONE_FILE, state.index, *state.files.values()} if state.records else set()
         if state.records:

@@ -48,6 +48,11 @@ def gram_terms(features: Tensor, targets: Tensor) -> Terms:
         yield f"gram.{start}", features[:, start : start + _PANEL].T @ features[:, start:]
 
 
+def gram_panels(sums: Sums) -> list[Tensor]:
+    """The panels that `gram_terms` were summed into."""
+    return [sums[f"gram.{start}"] for start in range(0, sums["gram.0"].shape[1], _PANEL)]
+
+
 def gram_matrix(sums: Sums) -> Tensor:
     """XᵀX of the unit rows, of which only the lower triangle is to be read."""
     width = sums["gram.0"].shape[1]

@@ -1,6 +1,7 @@
 """The driver of heads that are a function of integer sums over the rows."""
 
 from abc import abstractmethod
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,6 @@ from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.methods.heads.base import HeadMethod
 from lightning_unlearn.methods.heads.summaries import Sums, Terms, accumulate, check_capacity
 from lightning_unlearn.methods.heads.task import Release, Task
-from lightning_unlearn.store.checkpoints import check_intact
 
 ABSENT = -1e30  # the log-prior of a class without rows; finite, so that losses are too
 EXACT: dict[str, Any] = {"bound": "exact"}
@@ -25,6 +25,7 @@ class SummedHead(HeadMethod):
     """
 
     least_outputs = 2
+    subtracted = ("sums",)
 
     @abstractmethod
     def terms(self, features: Tensor, targets: Tensor, outputs: int) -> Terms:
@@ -39,15 +40,18 @@ class SummedHead(HeadMethod):
             raise UnlearningError(f"{self.name} needs one output for each class. For two, set `num_classes=2`.")
         check_capacity(rows)
 
+    def reads_rows(self, notes: Mapping[str, Any], intact: Collection[str]) -> bool:
+        return "sums" not in intact
+
     def fit_head(self, task: Task) -> Release:
         def terms(features: Tensor, targets: Tensor) -> Terms:
             return self.terms(features, targets, task.outputs)
 
-        if task.files:
-            check_intact(task.files["sums"])  # a wrong bit in the sums would go unnoticed in the head
-        sums = task.load("sums", on_device=False) if task.files else {}
-        accumulate(sums, task.removed, terms, sign=-1)
-        accumulate(sums, task.added, terms)
+        if self.reads_rows(task.notes, task.files):
+            sums = accumulate({}, task.rows, terms)
+        else:
+            sums = accumulate(task.load("sums", on_device=False), task.removed, terms, sign=-1)
+            accumulate(sums, task.added, terms)
         return replace(self.solve(sums, task.outputs), keep={"sums": sums})
 
     def unlearn_head(self, task: Task) -> Release:

@@ -111,14 +111,15 @@ def test_no_file_keeps_a_forgotten_rows_features(tmp_path):
     assert len(list((tmp_path / "a" / "state").glob("sums-*"))) == 1
 
 
-def test_a_later_fit_adds_new_rows_and_leaves_out_forgotten_ones(tmp_path):
+def test_a_later_fit_adds_new_rows_and_leaves_out_forgotten_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning_unlearn.methods.heads.caching.SAMPLE", 10)
     data = blobs()
     trainer, model = fit(callback := Ridge(dirpath=tmp_path / "a"), *data, rows=range(60))
     trainer.unlearn([3, 4])
     read = []
     model.backbone.register_forward_hook(lambda module, inputs, output: read.append(len(output)))
     trainer, _ = fit(callback, *data, rows=range(100), model=model)
-    assert sum(read) == 40
+    assert sum(read) == 40 + 8 + 4 + 10  # the new rows, their batches' spot checks, and the sample of cached ones
     trainer, _ = fit(callback, *data, rows=range(100, 120), model=model)
     certificate = trainer.unlearn([5, 70, 110])
     assert (certificate.num_forgotten, certificate.num_retained) == (5, 115)
@@ -156,7 +157,8 @@ def test_the_bits_are_the_same_at_any_number_of_ranks(tmp_path, devices):
         trainer.unlearn([0, 66, 130]).verify(model)
         results += [callback, model]
     assert_as_fresh(*results)
-    assert store_of(results[0]).cache.path.read_bytes() == store_of(results[2]).cache.path.read_bytes()
+    one, many = (store_of(callback).cache.records().view(np.uint8).reshape(131, -1) for callback in results[::2])
+    assert np.array_equal(one[:, :-7], many[:, :-7])  # each cache has a key of its own for the checksums
 
 
 def test_a_bad_row_on_one_rank_stops_them_all(tmp_path):

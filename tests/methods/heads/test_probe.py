@@ -205,14 +205,14 @@ def test_the_last_rows_cannot_be_forgotten(fitted):
         fitted[1].unlearn(range(80))
 
 
-@pytest.mark.parametrize("damage", ["cut", "blank", "sums"])
+@pytest.mark.parametrize("damage", ["cut", "blank", "index"])
 def test_a_damaged_folder_certifies_nothing(fitted, damage):
     callback, trainer, model = fitted
     store = store_of(callback)
-    path = store.folder / store.state.files["sums"] if damage == "sums" else store.cache.path
+    path = store.folder / store.state.index if damage == "index" else store.cache.path
     whole = path.read_bytes()
     path.write_bytes(bytes(len(whole)) if damage == "blank" else whole[:-30])
-    with pytest.raises(UnlearningError, match=r"cut short|holds 0 of 1|damaged"):
+    with pytest.raises(UnlearningError, match=r"cut short|damaged"):
         trainer.unlearn([1])
     path.write_bytes(whole)
     trainer.unlearn([1]).verify(model)

@@ -1,0 +1,146 @@
+"""From a loader's rows to the cache's records, on one rank. A record depends on its own row alone."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from lightning_unlearn._lightning.probes import batch_on_device
+from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.engine.run import Run
+from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.mechanisms.seeding import seeded
+from lightning_unlearn.methods.heads.features import Records, as_records, joined
+from lightning_unlearn.methods.heads.reading import Order, random_state, read
+from lightning_unlearn.methods.heads.summaries import MAX_TARGET
+from lightning_unlearn.modules.linear_probe import LinearProbe
+from lightning_unlearn.records.idsets import Ids, name_some
+
+# Shares of a row's norm by which another batch or device may move it: in float32, and in fewer bits.
+FINE, ROUGH = 0.002, 0.05
+_REPEATS = 4  # of a reading, before it is taken to have no randomness of its own
+
+
+@dataclass
+class Encoder:
+    """Reads batches whole, until it sees a `collate_fn`, a hook or the backbone draw random numbers for one."""
+
+    run: Run
+    probe: LinearProbe
+    rows: Rows
+    alone: bool = False
+
+    @property
+    def size(self) -> int:
+        """The loader's batch size."""
+        return self.rows.batch_size or 1
+
+    def records(self, orders: Sequence[Order], *, one_worker: bool = False) -> Iterator[Records]:
+        """The records of each order. It moves the global generators."""
+        done = 0
+        while done < len(orders):
+            rest = [replace(order, alone=self.alone) for order in orders[done:]]
+            for order, batches in zip(rest, read(self.rows, rest, one_worker=one_worker), strict=True):
+                records = None if batches is None else (self._alone if order.alone else self._whole)(batches, order)
+                if records is None:
+                    self.alone = True
+                    break
+                done += 1
+                yield records
+
+    def steady(self, orders: Sequence[Order]) -> list[Records] | None:
+        """The records of each order, or `None` if they vary, as when the data set has a generator of its own."""
+        made = list(self.records([*orders] * _REPEATS, one_worker=True))
+        pairs = zip(made, made[len(orders) :], strict=False)
+        return None if any(self.differ(first, second, FINE).any() for first, second in pairs) else made[: len(orders)]
+
+    def differ(self, first: Records, second: Records, share: float) -> NDArray[np.bool_]:
+        """For each pair of records, whether their features and whether their targets differ by more than rounding."""
+        norms = np.linalg.norm(first["features"], axis=1)
+        targets, others = (side["target"].reshape(len(side), -1) for side in (first, second))
+        # A real target is divided by its row's norm, and so shares its rounding.
+        changed = ~np.isclose(targets, others, rtol=share if targets.dtype.kind == "f" else 0, atol=0).all(axis=1)
+        return np.stack([self.distances(first, second) > share * norms, changed], axis=1)
+
+    def distances(self, first: Records, second: Records) -> NDArray[np.float64]:
+        """Between the features of each pair of records, less the step by which rounding may part them."""
+        steps = np.abs(first["features"].astype(np.float64) - second["features"]) - 1
+        return np.sqrt(np.square(steps.clip(min=0)).sum(axis=1))  # type: ignore[no-any-return]
+
+    def _whole(self, batches: list[Any], order: Order) -> Records | None:
+        before = random_state(self.run.device)
+        records = self._encode(*self._unpack(batches[0]), order.ids)
+        return records if random_state(self.run.device) == before else None
+
+    def _alone(self, batches: list[Any], order: Order) -> Records:
+        device, pairs, parts = self.run.device, [], []
+        for batch, seed in zip(batches, order.seeds("transfer"), strict=True):
+            with seeded(seed, device):
+                pairs.append(self._unpack(batch))
+        if (whole := _concatenated(pairs)) is not None:  # the backbone is far quicker on a batch
+            before, records = random_state(device), self._encode(whole[0], whole[1], order.ids)
+            if random_state(device) == before:
+                return records
+        for place, ((inputs, targets), seed) in enumerate(zip(pairs, order.seeds("backbone"), strict=True)):
+            with seeded(seed, device):
+                parts.append(self._encode(inputs, targets, order.ids[place : place + 1]))
+        return joined(parts)
+
+    def _unpack(self, batch: Any) -> tuple[Any, Any]:
+        return self.probe.unpack(batch_on_device(self.run.trainer, batch))
+
+    def _encode(self, inputs: Any, targets: Any, ids: Ids) -> Records:
+        with self.run.trainer.precision_plugin.forward_context():
+            features, stretch = self.probe.encode(inputs)
+        if not isinstance(targets, Tensor) or targets.is_complex():
+            raise UnlearningError(f"Targets must be a tensor of labels or real values, but got {targets!r:.60}.")
+        if len(features) != len(ids) or targets.shape[:1] != (len(ids),):
+            raise UnlearningError(
+                f"A batch of {len(ids):,} rows gave {len(features):,} rows of features and targets of shape "
+                f"{tuple(targets.shape)}. The `collate_fn` and the backbone must keep one row for each."
+            )
+        _refuse(~stretch.isfinite(), ids, "have features that are not finite")
+        return as_records(features, _checked(targets.reshape(len(ids), -1), stretch, self.probe.num_classes, ids))
+
+
+def _checked(targets: Tensor, stretch: Tensor, outputs: int, ids: Ids) -> Tensor:
+    if targets.shape[1] != outputs and (targets.is_floating_point() or targets.shape[1] != 1):
+        raise UnlearningError(
+            f"Each row has {targets.shape[1]} target values of type {targets.dtype}. It needs one integer label, or "
+            f"`num_classes` = {outputs} values: floating-point ones to regress on, or integer flags for several labels."
+        )
+    if targets.is_floating_point():
+        targets = targets.double() / stretch  # a row and its target shrink together, so a linear law survives
+        _refuse(~(targets.abs() < MAX_TARGET), ids, f"have targets that are not finite, or overflow {MAX_TARGET:.1e}")
+        return targets
+    if targets.shape[1] > 1:
+        _refuse((targets != 0) & (targets != 1), ids, "have a flag for each label, but not all of them are 0 or 1")
+        return targets.to(torch.uint8)
+    labels, classes = targets[:, 0].long(), max(outputs, 2)
+    if (outside := (labels < 0) | (labels >= classes)).any():
+        found = first_few(labels[outside].unique().tolist())
+        _refuse(outside, ids, f"have labels ({found}) outside 0 to {classes - 1}, the range that `num_classes` gives")
+    return labels
+
+
+def _concatenated(batches: list[Any]) -> Any | None:
+    """One batch from several of one row, if they hold nothing but tensors of the same shapes."""
+    leaves, layouts = zip(*map(tree_flatten, batches), strict=True)
+    if any(layout != layouts[0] for layout in layouts):
+        return None
+    columns = list(zip(*leaves, strict=True))
+    for column in columns:
+        if not all(isinstance(leaf, Tensor) and leaf.shape == (1, *column[0].shape[1:]) for leaf in column):
+            return None
+    return tree_unflatten([torch.cat(column) for column in columns], layouts[0])
+
+
+def _refuse(bad: Tensor, ids: Ids, what: str) -> None:
+    if bad.any():
+        names = name_some(ids[torch.any(bad.reshape(len(ids), -1), dim=1).cpu().numpy()])
+        raise UnlearningError(f"The rows {names} {what}. Correct them or leave them out; nothing was changed.")
