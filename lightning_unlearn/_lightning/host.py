@@ -1,5 +1,6 @@
 """The user's own Trainer as the host of a request: its processes, its set-up hooks and its data."""
 
+import copy
 import os
 import signal
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.compile import _maybe_unwrap_optimized
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn._lightning.loader_patches import unpatched_on_error
@@ -69,6 +70,11 @@ def map_loaders(function: Callable[[Any], Any], loaders: Any) -> Any:
     return tree_map(function, loaders)
 
 
+def loaders_in(loaders: Any) -> list[Any]:
+    """Those that `map_loaders` would visit."""
+    return loaders.flattened if isinstance(loaders, CombinedLoader) else tree_leaves(loaders)
+
+
 def unwrap(model: object) -> LightningModule:
     """The LightningModule itself, if `model` is a compiled one."""
     return _maybe_unwrap_optimized(model)
@@ -116,6 +122,19 @@ def last_trainer(model: LightningModule) -> Trainer | None:
     """The Trainer that last ran this model, unless it has gone on to another."""
     trainer = model._trainer
     return trainer if isinstance(trainer, Trainer) and trainer.lightning_module is model else None
+
+
+def has_run(model: LightningModule) -> bool:
+    """Whether a Trainer or a checkpoint may have left something in its plain attributes."""
+    own = type(model).on_load_checkpoint.__module__.startswith(("lightning.", "lightning_unlearn."))
+    return model._trainer is not None or not own
+
+
+def share_hyperparameters(model: LightningModule) -> None:
+    """`save_hyperparameters` keeps a deep copy, which has the old weights of any module among them."""
+    for module in model.modules():
+        if "_hparams_initial" in vars(module):
+            vars(module)["_hparams_initial"] = copy.copy(vars(module)["_hparams"])
 
 
 def attach(trainer: Trainer, model: LightningModule) -> None:

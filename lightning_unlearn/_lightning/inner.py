@@ -30,6 +30,7 @@ _TRAINING_FLAGS = (
     *("limit_train_batches", "limit_val_batches", "check_val_every_n_epoch", "log_every_n_steps"),
     *("reload_dataloaders_every_n_epochs", "max_epochs", "min_epochs", "max_steps", "min_steps"),
 )
+_CHANGED = "_unlearning_changed_flags"
 # During bare steps, these could change the update, cut the run short, or keep something of an iterate.
 _BARRED_HOOKS = (
     *("optimizer_step", "optimizer_zero_grad", "lr_scheduler_step", "configure_gradient_clipping"),
@@ -55,9 +56,21 @@ def quiet() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def noting_changed_flags(trainer: Trainer) -> Iterator[None]:
+    """A hook may change the Trainer's limits by what it sees. Later trainings get those that the user set."""
+    first = training_flags(trainer)
+    try:
+        yield
+    finally:
+        last = {name: getattr(trainer, name) for name in _TRAINING_FLAGS}
+        vars(trainer)[_CHANGED] = {name: (first[name], value) for name, value in last.items() if value != first[name]}
+
+
 def training_flags(outer: Trainer) -> dict[str, Any]:
     """The arguments that make another Trainer train as the user's does."""
     flags = {name: getattr(outer, name) for name in _TRAINING_FLAGS}
+    flags |= {name: first for name, (first, last) in vars(outer).get(_CHANGED, {}).items() if flags[name] == last}
     if any(isinstance(callback, GradientAccumulationScheduler) for callback in callbacks_of(outer)):
         flags["accumulate_grad_batches"] = 1  # it wrote its last value there, and refuses to start from another
     seconds = vars(outer)["_val_check_time_interval"]

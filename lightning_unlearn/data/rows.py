@@ -90,7 +90,7 @@ class Rows:
     @property
     def start_worker(self) -> Callable[[int], None] | None:
         """The user's `worker_init_fn`, for a loader whose data set has the user's own as `.dataset`."""
-        return self.source.worker_init_fn and partial(_start_worker, self.source.worker_init_fn)
+        return start_worker(self.source)
 
     def select(self, which: NDArray[Any]) -> "Rows":
         """The rows picked by a mask or by places in `ids`."""
@@ -131,6 +131,11 @@ class Rows:
                 weights, draws if old.replacement else min(draws, len(self)), old.replacement, old.generator
             )
         return None
+
+
+def start_worker(loader: DataLoader[Any]) -> Callable[[int], None] | None:
+    """A loader's `worker_init_fn`, for another whose data set has this one's as `.dataset`."""
+    return loader.worker_init_fn and partial(_start_worker, loader.worker_init_fn)
 
 
 def _start_worker(function: Callable[[int], None], number: int) -> None:

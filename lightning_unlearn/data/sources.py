@@ -27,7 +27,7 @@ def why_unable(loader: Any, wanted: Ability) -> str | None:
 
 def _shortfalls(loader: Any) -> Iterator[tuple[Ability, str]]:
     if isinstance(loader, Dataset | str) or not hasattr(loader, "__iter__") or hasattr(loader, "__next__"):
-        yield Ability.REPLAY, f"it is a {type(loader).__name__}. Pass a DataLoader, or a list of batches"
+        yield Ability.REPLAY, f"it is a {type(loader).__name__}. Pass a DataLoader"
     if cause := why_opaque(loader):
         yield ~Ability.REPLAY, f"{cause}. Pass one DataLoader over a map-style data set, with a sampler of torch's own"
         return

@@ -11,9 +11,8 @@ from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.data.sources import Ability, why_unable
 from lightning_unlearn.engine.algorithm import Algorithm
-from lightning_unlearn.engine.needs import Additions, Liberty, Loop
+from lightning_unlearn.engine.needs import Additions, Liberty
 from lightning_unlearn.engine.run import Run
-from lightning_unlearn.engine.training_data import fingerprint
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.idsets import contains, name_some, tally
 
@@ -50,12 +49,6 @@ def admit_rows(algorithm: Algorithm, run: Run) -> None:
         return
     if Ability.COUNT in needs.rows and not len(rows):
         raise UnlearningError("No row is left to train on.")
-    if needs.loop is Loop.UNSYNCED:  # they share out the places in one draw
-        run.ranks.agree(
-            fingerprint(rows.ids) if run.ranks.size > 1 else None,
-            "The ranks hold their rows in different orders, so one row could enter a step twice. Seed the shuffle of "
-            "the data set, or sort it.",
-        )
     if needs.additions is not Additions.ANY and len(history.trained):
         _refuse_additions(algorithm, run, rows)
 

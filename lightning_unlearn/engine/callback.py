@@ -1,17 +1,20 @@
 """The base of every method: it joins a method's hooks to Lightning's."""
 
+from contextlib import suppress
 from typing import Any, Unpack
 
 import lightning.pytorch as pl
 
 from lightning_unlearn._lightning.checkpoint_io import watch_checkpoints
 from lightning_unlearn._lightning.loss_scale import note_loss_scale
+from lightning_unlearn.engine.attributes import Watch
 from lightning_unlearn.engine.checks import check_strategy, method_of, refuse_old_namespace
 from lightning_unlearn.engine.fitting import Fitting
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.method import Common, Method
 from lightning_unlearn.engine.stamping import Stamper
 from lightning_unlearn.engine.trainer import Trainer
+from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.store.checkpoints import Stamp, set_stamp
 
 
@@ -24,11 +27,12 @@ class UnlearningCallback(Method):
     def __init__(self, **common: Unpack[Common]) -> None:
         super().__init__(**common)
         self._fitting: Fitting | None = None
+        self._watch: Watch | None = None
         # `setup` would be too late: it has not run in a new process, nor in the caller of a spawned fit.
         pl.Trainer.unlearn = Trainer.unlearn  # type: ignore[attr-defined]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_fitting": None}
+        return vars(self) | {"_fitting": None, "_watch": None}
 
     @property
     def state_key(self) -> str:
@@ -52,8 +56,16 @@ class UnlearningCallback(Method):
         if self._fitting:
             self._fitting.begin()
 
+    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if not self._fitting:  # what these stages write to the module comes from the trained model too
+            self._watch = Watch(pl_module)
+
+    on_test_start = on_predict_start = on_validation_start
+
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        fitting, self._fitting = self._fitting, None
+        fitting, watch, self._fitting, self._watch = self._fitting, self._watch, None, None
+        if watch:
+            watch.note()
         if fitting:
             with fitting.stack:
                 fitting.end()
@@ -61,7 +73,8 @@ class UnlearningCallback(Method):
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         fitting, self._fitting = self._fitting, None
         if fitting:
-            fitting.stack.close()
+            with fitting.stack, suppress(UnlearningError, OSError):  # the first error is the one to report
+                fitting.note_attributes()
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]

@@ -16,8 +16,10 @@ from lightning_unlearn import __version__
 from lightning_unlearn._lightning.host import model_hyperparameters
 from lightning_unlearn.accounting.bounds import find_bound
 from lightning_unlearn.engine.algorithm import Algorithm
+from lightning_unlearn.engine.leftovers import without_figures
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.engine.needs import Needs
+from lightning_unlearn.engine.positions import retained_marks
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.engine.stamping import old_checkpoints, relative_to
 from lightning_unlearn.errors import UnlearningError, first_few
@@ -41,7 +43,7 @@ def commit(method: Method, algorithm: Algorithm, run: Run, outcome: Outcome, cos
         old = old_checkpoints(run)
         purged = [name for name, stamped in old.items() if stamped and method.purge_checkpoints]
         leftovers = [
-            *(name for name in old if name not in purged),
+            *(without_figures(name, history.facts.steered) for name in old if name not in purged),
             *(relative_to(lineage, p) for p in outcome.leftovers),
         ]
         certificate = _certificate(method.name, needs, run, outcome, digests.model, assumptions, leftovers)
@@ -55,6 +57,7 @@ def commit(method: Method, algorithm: Algorithm, run: Run, outcome: Outcome, cos
             "callback": method.token,
             "logged_steps": run.step + 1,
             "obsolete": [*purged, *(relative_to(lineage, path) for path in obsolete)],
+            "marks": retained_marks(history.facts.marks, run.forgotten),
             "swept": False,
         }
         checkpoints.save(lineage.checkpoint(run.number), checkpoint)
@@ -110,10 +113,13 @@ def _clean_checkpoint(run: Run, digests: Digests, absent: Collection[str]) -> di
     checkpoint |= {"state_dict": state.copy(), "callbacks": {}, "optimizer_states": [], "lr_schedulers": []}
     checkpoint |= model_hyperparameters(model)
     model.on_save_checkpoint(checkpoint)
-    # The hook may leave entries out, such as a frozen base. It may not change what the certificate is about.
+    # The hook may leave out what never changes, such as a frozen base. It may not change what the certificate is about.
     kept, skipped = checkpoint["state_dict"].keys(), set(absent)
-    renamed = not kept <= state.keys()
-    for name in [name for name in state if plain_name(name) in skipped or not (renamed or name in kept)]:
+    tensors, start = named_tensors(model), run.history.facts.start_digests
+    if kept <= state.keys():  # or it has renamed them
+        left_out = {plain_name(name) for name in state.keys() - kept} & tensors.keys()
+        skipped |= {n for n in left_out if not tensors[n].requires_grad and digests.each[n] == start.get(n)}
+    for name in [name for name in state if plain_name(name) in skipped]:
         del state[name]
     dropped: list[str] = []
     checkpoint = dict(checkpoints.plain(checkpoint | {"state_dict": state}, dropped))

@@ -11,20 +11,24 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_unlearn._lightning import fit_loop, host, tuners
 from lightning_unlearn._lightning.descent import own_optimizer
+from lightning_unlearn._lightning.inner import noting_changed_flags
+from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn.data.ids import check_scheme
 from lightning_unlearn.data.rows import why_opaque
-from lightning_unlearn.engine import locate
+from lightning_unlearn.data.wrappers import split_of
+from lightning_unlearn.engine import locate, positions
 from lightning_unlearn.engine.admission import admit, admit_trainer
+from lightning_unlearn.engine.agreement import agree_on_rows
 from lightning_unlearn.engine.algorithm import Training
-from lightning_unlearn.engine.attributes import plain_numbers
+from lightning_unlearn.engine.attributes import Watch, record_attributes
 from lightning_unlearn.engine.checks import ranks_of
 from lightning_unlearn.engine.commit import finish
+from lightning_unlearn.engine.leftovers import steers_by_metrics
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.method import Method, algorithm_of
 from lightning_unlearn.engine.needs import Loop
-from lightning_unlearn.engine.positions import SAME_ORDER, in_known_order
 from lightning_unlearn.engine.run import Run
-from lightning_unlearn.engine.training_data import fingerprint, rows_of, validation_without
+from lightning_unlearn.engine.training_data import fingerprint, rows_of, screen, validation_without
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.history import Facts, History
 from lightning_unlearn.records.idsets import Counts, Ids, merge, tally
@@ -44,6 +48,7 @@ class Fitting:
         self.sources = Memory.of(trainer).sources = host.Sources.of(trainer)
         self.sources.model = model
         self.started: float | None = None
+        self.watch: Watch | None = None
         self.served: tuple[Ids, Counts] | None = None
         self.stack = ExitStack()
         self.stack.enter_context(fit_loop.before_strategy_setup(trainer, self._open))
@@ -62,6 +67,8 @@ class Fitting:
         trainer, model = self.trainer, self.model
         admit_trainer(self.algorithm, trainer, model)  # before a tuner can take a step
         tuners.note_finders(trainer, model)
+        self.watch = Watch(model)
+        self.stack.enter_context(noting_changed_flags(trainer))
         digests = Digests.of(model)
         folder, history, self.is_new = self.ranks.on_zero(lambda: self._read(digests))
         self.run = Run(trainer, model, self.ranks, Lineage(folder), history, digests, forgotten=history.forgotten)
@@ -82,7 +89,7 @@ class Fitting:
         self.stack.enter_context(lineage.locked())
         history, behind = locate.read_lineage(lineage, stamp, [digests.weights])
         if history is None:
-            return lineage.folder, History(Facts(method.name, {})), True
+            return lineage.folder, History(Facts(method.name, {}, watched=not resumed, steered=bool(resumed))), True
         locate.check_owner(method.name, self.needs, history)
         if len(history.pending):
             raise UnlearningError(
@@ -107,18 +114,19 @@ class Fitting:
         run = self.run
         self.sources.built = loader
         changed = self.ranks.together(lambda: self._take_rows(loader))
+        facts = run.history.facts
+        facts.assumptions = [
+            *dict.fromkeys(facts.assumptions + agree_on_rows(run, self.needs, self.method.ids, request=False))
+        ]
         if run.rows is not None:
-            served = tally(run.rows.ids)
-            if len(set(self.ranks.gather(fingerprint(served[0])))) > 1:
-                if self.needs.prepared:
-                    raise UnlearningError("The ranks train on different rows. Seed the split, or build it once.")
-                served = merge(self.ranks.gather(served))
-            self.served = served
+            self.served = tally(run.rows.ids)
+            if len(set(self.ranks.gather(fingerprint(self.served[0])))) > 1:
+                self.served = merge(self.ranks.gather(self.served))
         admit(self.algorithm, run)
         batches = self._prepared().batches()
         if self.started is not None:  # the loaders are being reloaded
             self._record()
-        return batches if batches is not None else run.loader() if changed else loader
+        return batches if batches is not None else run.loader() if changed or run.rows is None else loader
 
     def _take_rows(self, loader: Any) -> bool:
         run, facts = self.run, self.run.history.facts
@@ -132,16 +140,22 @@ class Fitting:
                 if facts.tracked:
                     raise UnlearningError(f"{problem} Use one DataLoader over a map-style data set.")
                 rank_zero_warn(f"{problem} Make sure that it holds none.")
+                run.opaque = screen(loader, run, self.method.ids, None, "the training data")
             return False
         check_scheme(rows.scheme, facts.scheme, "the training data")
         memory = Memory.of(self.trainer)
         if facts.scheme is None:
             memory.roots = rows.roots
-        elif not in_known_order(run.history, memory.roots, rows.roots) and SAME_ORDER not in facts.assumptions:
-            facts.assumptions.append(SAME_ORDER)
+        elif not positions.in_known_order(run.history, memory.roots, rows.roots):
+            counts_on_order = len(run.forgotten) or self.needs.prepared
+            if counts_on_order and positions.reordered(run.history, rows.roots, run.forgotten, like=loader):
+                raise positions.other_rows()
+            facts.assumptions += [] if positions.SAME_ORDER in facts.assumptions else [positions.SAME_ORDER]
         run.rows, run.opaque = rows.without(run.forgotten) if len(run.forgotten) else rows, None
         if len(rows) and not len(run.rows):
             raise UnlearningError("Every row of this training data has been forgotten. Nothing is left to train on.")
+        if rows.scheme.positions and self.started is None:
+            facts.marks, facts.split_of = positions.mark(rows.roots, run.rows.ids, loader), split_of(rows.roots)
         return len(run.rows) < len(rows)
 
     def _val_loaders(self, loaders: Any) -> Any:
@@ -152,7 +166,6 @@ class Fitting:
     def note_start(self) -> None:
         """The model is now as training will find it: cast, and the same on every rank."""
         model, facts = self.model, self.run.history.facts
-        self.numbers = plain_numbers(model)
         facts.eval_modules = [name for name, module in named_modules(model).items() if not module.training]
         if self.is_new:
             unchanged = self.ranks.size == 1 and not self.trainer.precision.endswith(("16-true", "64-true"))
@@ -171,6 +184,7 @@ class Fitting:
                 self.is_new = False
         set_stamp(self.model, Stamp(run.history.facts.lineage, run.history.requests, str(run.lineage.folder)))
         self.started = time.perf_counter()
+        self.stack.enter_context(shadowed(Memory.of(self.trainer), before_checkpoint=self.note_attributes))
         self._prepared().begin()
 
     def _record(self) -> None:
@@ -180,19 +194,29 @@ class Fitting:
             facts.method, facts.state = self.method.name, {}
         facts.tracked &= rows is not None
         facts.callback = self.method.token
+        facts.finders |= tuners.finders_of(self.trainer, self.model)
+        facts.steered |= steers_by_metrics(self.trainer)
         trained = None
         if rows is not None and self.served is not None:
             facts.scheme = rows.scheme.after(facts.scheme)
             merged = merge([(history.trained, history.counts), self.served])
             if not (np.array_equal(merged[0], history.trained) and np.array_equal(merged[1], history.counts)):
                 trained = history.trained, history.counts = merged
-        names = ("method", "state", "tracked", "callback", "scheme", "eval_modules", "assumptions")
+        names: tuple[str, ...] = ("method", "state", "tracked", "callback", "scheme", "eval_modules", "assumptions")
+        names += ("marks", "split_of", "finders", "steered")
         changes = {name: getattr(facts, name) for name in names}
         self.ranks.on_zero(lambda: ledger.create(history) if self.is_new else ledger.record_fit(trained, **changes))
         self.is_new = False
 
+    def note_attributes(self) -> None:
+        """Before a checkpoint or after a failure, from which a later fit may go on. It needs no other rank."""
+        learnt = self.watch.note() if self.watch else {}
+        if self.started is not None and self.ranks.rank == 0:
+            record_attributes(self.run, learnt)
+
     def end(self) -> None:
         """Note the final weights, by which a model without a stamp is known again."""
+        learnt = self.ranks.gather(self.watch.note() if self.watch else {})
         if self.started is None:
             return
         run, seconds = self.run, time.perf_counter() - self.started
@@ -204,12 +228,12 @@ class Fitting:
             # Untrained weights would make every equally seeded new model look like one of this lineage.
             weights = {} if digests.each == facts.start_digests else {digests.weights: run.history.requests}
             steps = max(facts.logged_steps, host.logged_steps(self.trainer), run.step)
-            learnt = {name for name, _ in plain_numbers(self.model).items() - self.numbers.items()}
+            record_attributes(run, {name: kept for changes in reversed(learnt) for name, kept in changes.items()})
             run.lineage.ledger.update(
                 weights=weights,
                 training_seconds=facts.training_seconds + seconds,
                 logged_steps=steps,
-                learnt_attributes=sorted({*facts.learnt_attributes, *learnt}),
+                steered=facts.steered or steers_by_metrics(self.trainer),
             )
 
         self.ranks.on_zero(record)

@@ -1,7 +1,9 @@
 """What a Trainer keeps from one call to the next."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
@@ -23,7 +25,11 @@ class Memory:
 
     sources: Sources | None = None
     roots: Roots | None = None
+    before_checkpoint: Callable[[], None] | None = None  # during a fit
     pristine: list[tuple[Callback, Callback]] = field(default_factory=list)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"before_checkpoint": None}
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Memory":

@@ -11,15 +11,19 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_unlearn._lightning import host
 from lightning_unlearn._lightning.callbacks import callbacks_of
+from lightning_unlearn._lightning.signals import failing_on_sigterm
 from lightning_unlearn.data.rows import Rows, dataset_of
+from lightning_unlearn.data.wrappers import split_of
 from lightning_unlearn.engine import locate
+from lightning_unlearn.engine.attributes import reset_attributes, watched_request
 from lightning_unlearn.engine.checks import check_callbacks, ranks_of
 from lightning_unlearn.engine.commit import commit, finish, load_clean
 from lightning_unlearn.engine.forget_ids import listed_ids
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.method import Method, algorithm_of
+from lightning_unlearn.engine.randomness import drawing_anew
 from lightning_unlearn.engine.rowless import GivenData
-from lightning_unlearn.engine.run import Run
+from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.engine.scope import Arguments, Scope
 from lightning_unlearn.engine.stamping import record_checkpoint
 from lightning_unlearn.engine.training_data import rows_of
@@ -40,6 +44,7 @@ class Result:
     certificate: Certificate
     stamp: Stamp
     cost: dict[str, Any]
+    reset: list[str]
 
 
 class Request:
@@ -57,7 +62,7 @@ class Request:
         trainer.strategy.setup_environment()
         self.ranks = ranks = ranks_of(trainer)
         self.started = time.perf_counter()  # as for a fit, starting the processes is not counted
-        with self.stack:
+        with self.stack, failing_on_sigterm():
             self.stack.enter_context(host.staged(trainer, self.model, sources, with_data=needs.reads_retained))
             Memory.of(trainer)
             stamp, digests = ranks.together(self._load)
@@ -79,9 +84,13 @@ class Request:
             if not scope.resolve():
                 self._record(scope)
                 return self._result(self._latest_certificate(), {})
-            plan = self.algorithm.check(run)
-            self._record(scope)
-            return self._forget(scope, plan)
+            if needs.forgets_rows:
+                reset_attributes(run, trains=needs.reads_retained)
+            with drawing_anew(run, sources, reads_rows=needs.reads_retained):
+                plan = self.algorithm.check(run)
+                self._record(scope)
+                outcome = self._forget(plan)
+            return self._commit(scope.claim(outcome))
 
     def _load(self) -> tuple[Stamp | None, Digests]:
         trainer, model, arguments = self.trainer, self.model, self.arguments
@@ -126,6 +135,7 @@ class Request:
     def _adopt(self, rows: Rows | None, digests: Digests) -> History:
         scheme = None if rows is None else rows.scheme
         facts = Facts(self.method.name, digests.each, scheme=scheme, adopted=True)
+        facts.split_of = split_of(rows.roots) if rows is not None and rows.scheme.positions else None
         facts.assumptions.append("The model was trained without this library, and no earlier request is outstanding.")
         history = History(facts)
         if self.arguments.trained_ids is not None:
@@ -183,16 +193,23 @@ class Request:
                 "certificate with `lightning-unlearn history`."
             )
         if not all(self.ranks.gather(run.before.model == certificate.model_digest)):
+            reset_attributes(run)
             load_clean(run)
             self.ranks.together(lambda: certificate.verify(run.model))
         scrub_model(run.model)
         return certificate
 
-    def _forget(self, scope: Scope, plan: Any) -> Result:
+    def _forget(self, plan: Any) -> Outcome:
         run = self.run
         self.ranks.on_zero(lambda: shutil.rmtree(run.lineage.scratch, ignore_errors=True))
         self.trainer.callback_metrics.clear()  # the old run's, which a hook might put into the clean checkpoint
-        outcome = scope.claim(self.algorithm.forget(run, plan))
+        if not self.algorithm.needs.reads_retained:
+            return self.algorithm.forget(run, plan)
+        with watched_request(run, model_has_run=self.arguments.model_has_run):
+            return self.algorithm.forget(run, plan)
+
+    def _commit(self, outcome: Outcome) -> Result:
+        run = self.run
         scrub_model(run.model)
         cost = outcome.cost | {"seconds": time.perf_counter() - self.started}
         if run.history.facts.training_seconds:
@@ -209,4 +226,9 @@ class Request:
 
     def _result(self, certificate: Certificate, cost: dict[str, Any]) -> Result:
         history = self.run.history
-        return Result(certificate, Stamp(history.facts.lineage, history.requests, str(self.run.lineage.folder)), cost)
+        return Result(
+            certificate,
+            Stamp(history.facts.lineage, history.requests, str(self.run.lineage.folder)),
+            cost,
+            self.run.reset,
+        )

@@ -12,7 +12,7 @@ from lightning_unlearn.data.ids import Roots
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.engine.scope import Scope
-from lightning_unlearn.engine.training_data import fingerprint, identified, rows_of, validation_without
+from lightning_unlearn.engine.training_data import fingerprint, identified, rows_of, screen, validation_without
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.idsets import merge, tally, union
 
@@ -92,6 +92,7 @@ def _take_data(method: Method, run: Run, data: Any, known: Roots | None) -> None
                 "Forgotten rows cannot be left out of this request's data, because its rows cannot be matched to the "
                 f"lineage's ids. Make sure that it holds none, or give {method.name} the `ids` that `fit` had."
             )
+        data = screen(data, run, method.ids, known, "this request's data", trusts_length=False)
         run.rows = rows_of(data, None)
         run.opaque = data if run.rows is None else None
         return

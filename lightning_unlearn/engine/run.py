@@ -37,6 +37,7 @@ class Run:
         validation: Builds the validation data without the forgotten rows, or gives `None`.
         assumptions: Sentences for the certificate. Add to it.
         step: The loggers' next step.
+        reset: The plain attributes that this request has put back to their first values, or trained anew.
         stack: What is entered here lasts until the fit or the request ends.
         record_fit: The engine's, for a method with `Loop.OWN`.
     """
@@ -54,6 +55,7 @@ class Run:
     validation: Callable[[], Any] = lambda: None
     assumptions: list[str] = field(default_factory=list)
     step: int = 0
+    reset: list[str] = field(default_factory=list)
     stack: ExitStack = field(default_factory=ExitStack)
     record_fit: Callable[[], None] | None = None
 

@@ -27,6 +27,7 @@ class Arguments:
     missing: str
     request_id: str | None
     validation: Any  # as given to this very call
+    model_has_run: bool
 
 
 @dataclass

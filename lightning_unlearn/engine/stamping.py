@@ -12,7 +12,10 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn._lightning.checkpoint_io import Watcher
+from lightning_unlearn._lightning.signals import checkpoint_in_hand, is_requeue_checkpoint
+from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.run import Run
+from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.lineage import Lineage
 from lightning_unlearn.store.checkpoints import STAMP, Stamp, lineage_of
 from lightning_unlearn.store.state import Digests, combine, digest_each
@@ -29,12 +32,24 @@ class Stamper(Watcher):
         lineage = Lineage(Path(path).parent)
         if STAMP in checkpoint and lineage.owns(Path(path)) and lineage.ledger.exists():
             checkpoint[STAMP]["folder"] = str(lineage.folder)
-        stamp = Stamp.of(checkpoint)
-        if stamp is not None and self.trainer.state.fn != TrainerFn.FITTING:  # a fit refuses, and a request mends it
-            held = Stamp.of(self.trainer.lightning_module)
-            newer = held is not None and held.lineage == stamp.lineage and held.requests > stamp.requests
-            if newer or Lineage(Path(stamp.folder)).certificate(stamp.requests + 1).exists():
-                rank_zero_warn("This checkpoint is from before a request. The model carries the forgotten rows again.")
+        if self.trainer.state.fn == TrainerFn.FITTING:  # a fit refuses an old one, and a request mends it
+            return
+        stamp, held = Stamp.of(checkpoint), Stamp.of(self.trainer.lightning_module)
+        newer = held is not None and held.requests > (stamp.requests if stamp else 0)
+        newer &= held is not None and (held.lineage == stamp.lineage if stamp else is_requeue_checkpoint(path))
+        if newer and is_requeue_checkpoint(path):
+            rank_zero_warn(
+                f"Under SLURM, Lightning loads {path} unasked. It is from before a request, and was skipped."
+            )
+            checkpoint.clear()
+            checkpoint.update(checkpoint_in_hand(self.trainer), **{STAMP: held and held.as_dict()})
+        elif stamp and (newer or Lineage(Path(stamp.folder)).certificate(stamp.requests + 1).exists()):
+            if is_requeue_checkpoint(path):
+                raise UnlearningError(
+                    f"Under SLURM, Lightning loads {path} unasked, and it is from before a request. Delete it, or "
+                    "pass the clean checkpoint as `ckpt_path`."
+                )
+            rank_zero_warn("This checkpoint is from before a request. The model carries the forgotten rows again.")
 
     def saving(self, checkpoint: dict[str, Any], path: str) -> None:
         """Stamp the checkpoint, and record it before it exists, so that no kill can hide it from `leftovers`."""
@@ -42,6 +57,8 @@ class Stamper(Watcher):
         stamp = Stamp.of(model)
         if stamp is None or "pytorch-lightning_version" not in checkpoint:  # the spawn launcher saves bare weights
             return
+        if note := Memory.of(self.trainer).before_checkpoint:
+            note()
         held = digest_each(checkpoint["state_dict"])
         digests = Digests.of(model, known=held)
         lineage = Lineage(Path(stamp.folder))

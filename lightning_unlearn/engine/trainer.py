@@ -67,7 +67,7 @@ class Trainer(pl.Trainer):
         """
         refuse_old_namespace(self, model, datamodule, train_dataloaders)
         module = _module(self, model)
-        earlier = host.last_trainer(module)
+        earlier, has_run = host.last_trainer(module), host.has_run(module)
         host.attach_callbacks(self, module)
         method = method_of(self)
         check_strategy(self)
@@ -82,7 +82,7 @@ class Trainer(pl.Trainer):
             memory.sources or host.Sources.of(self), module, train_dataloaders, val_dataloaders, datamodule
         )
         arguments = Arguments(
-            forget, sources, ckpt_path, weights_only, retain, trained_ids, missing, request_id, val_dataloaders
+            forget, sources, ckpt_path, weights_only, retain, trained_ids, missing, request_id, val_dataloaders, has_run
         )
 
         snapshot = Snapshot(module, algorithm.untouched(module) if ckpt_path is None and not host.spawns(self) else ())
@@ -99,6 +99,7 @@ class Trainer(pl.Trainer):
         method.dirpath, method.cost = lineage.folder, result.cost
         method.checkpoint_path = lineage.checkpoint(result.stamp.requests)
         set_stamp(module, result.stamp)
+        host.share_hyperparameters(module)
         for trainer in {self, earlier or self}:  # the one that ran `fit` still holds its optimizer
             scrub_trainer(trainer, module, method.checkpoint_path)
         memory.sources = sources

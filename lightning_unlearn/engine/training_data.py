@@ -6,12 +6,14 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from torch.utils.data import DataLoader
 
-from lightning_unlearn._lightning.host import map_loaders
+from lightning_unlearn._lightning.host import loaders_in, map_loaders
 from lightning_unlearn.data.ids import IdSource, Roots, check_scheme
-from lightning_unlearn.data.rows import Rows, why_opaque
+from lightning_unlearn.data.rows import Rows, dataset_of, why_opaque
 from lightning_unlearn.data.sources import Ability, why_unable
 from lightning_unlearn.engine.run import Run
+from lightning_unlearn.engine.screening import forgotten_beneath, screened
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.idsets import Ids, contains, name_some, union, without
 
@@ -55,12 +57,12 @@ def retain_as_given(run: Run, retain: Any, ids: IdSource, known: Roots | None) -
     """Take the user's `retain=`, and check it as far as its rows can be told."""
     if problem := why_unable(retain, Ability.REPLAY):
         raise UnlearningError(
-            f"`retain` must be a DataLoader, or other batches that can be read more than once, but {problem}."
+            f"`retain` must be a DataLoader or other batches that can be read more than once, but {problem}."
         )
     scheme = run.history.facts.scheme
     rows = identified(retain, run, ids, known)
     if rows is None:
-        run.opaque = retain
+        run.opaque = screen(retain, run, ids, known, "`retain`")
     else:
         check_scheme(rows.scheme, scheme, "`retain`")
         run.rows = _retained(run, rows, union([rows.ids]))
@@ -75,13 +77,36 @@ def validation_without(run: Run, build: Callable[[], Any], ids: IdSource, known:
         rows = identified(loader, run, ids, known)
         if rows is None:
             run.assumptions.append("The validation data, whose rows have no known ids, holds no forgotten row.")
-        return loader if rows is None or len(kept := rows.without(run.forgotten)) == len(rows) else kept.loader()
+            return screen(loader, run, ids, known, "the validation data", trusts_length=False)
+        return loader if len(kept := rows.without(run.forgotten)) == len(rows) else kept.loader()
 
     def validation() -> Any:
         loaders = build()
         return map_loaders(clean, loaders) if loaders is not None and len(run.forgotten) else loaders
 
     return validation
+
+
+def screen(loaders: Any, run: Run, ids: IdSource, known: Roots | None, what: str, trusts_length: bool = True) -> Any:
+    """Data whose rows cannot be listed as the lineage's, held to the ledger wherever its data sets give their ids.
+
+    With `trusts_length`, positions count in any data set that is as long as the training data's root.
+    """
+
+    def one(loader: Any) -> Any:
+        if (dataset := dataset_of(loader)) is None:
+            return loader
+        rows = identified(DataLoader(dataset), run, ids, known)
+        gone = (
+            forgotten_beneath(dataset, run.forgotten, ids, known)
+            if known and (not rows or rows.scheme.positions)
+            else None
+        )
+        if gone is None and rows is not None and (trusts_length or not rows.scheme.positions):
+            gone = contains(run.forgotten, rows.ids)
+        return loader if gone is None else screened(loader, gone, what)
+
+    return map_loaders(one, loaders) if any(isinstance(leaf, DataLoader) for leaf in loaders_in(loaders)) else loaders
 
 
 def identified(loader: Any, run: Run, ids: IdSource, known: Roots | None) -> Rows | None:

@@ -5,6 +5,7 @@ from torch.utils.data import Dataset
 from lightning_unlearn.data.ids import Roots
 from lightning_unlearn.data.rows import dataset_of
 from lightning_unlearn.engine import positions, training_data
+from lightning_unlearn.engine.agreement import agree_on_rows
 from lightning_unlearn.engine.forget_ids import forget_ids, listed_ids
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.scope import Scope
@@ -27,9 +28,7 @@ class Withdrawal(Scope):
         ranks.together(lambda: self._check_order(known))
         if self.needs.reads_retained:
             ranks.together(lambda: self._retain(known))
-        if run.rows is not None:
-            served = training_data.fingerprint(union([run.rows.ids])) if ranks.size > 1 else None
-            ranks.agree(served, "The ranks hold different retained rows. Seed the split, or build it once.")
+        run.assumptions += agree_on_rows(run, self.needs, self.method.ids, request=True)
         return True
 
     def _find_ids(self, known: Roots | None) -> None:
@@ -67,10 +66,13 @@ class Withdrawal(Scope):
     def _check_order(self, known: Roots | None) -> None:
         run, memory, forget = self.run, Memory.of(self.run.trainer), self.arguments.forget
         if self.adopting:
-            memory.roots = known
+            memory.roots, facts = known, run.history.facts
+            if known is not None and facts.scheme is not None and facts.scheme.positions:
+                facts.marks = positions.mark(known, without(run.history.trained, run.forgotten), self.loader)
         if known is not None and not positions.in_known_order(run.history, memory.roots, known):
-            if memory.roots is not None:
-                positions.refuse_reordered(run.history, memory.roots, known, run.forgotten)
+            same_size = run.history.facts.scheme is not None and run.history.facts.scheme.length == len(known)
+            if same_size and positions.reordered(run.history, known, run.forgotten, memory.roots, self.loader):
+                raise positions.other_rows()
             run.assumptions.append(positions.SAME_ORDER)
         dataset = forget if isinstance(forget, Dataset) else dataset_of(forget)
         if dataset is not None and not positions.in_known_order(run.history, memory.roots, Roots.of(dataset)):

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,15 @@ from lightning_unlearn.store.objects import reachable
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-def held_generators(holders: Iterable[Any], closed: tuple[type, ...] = ()) -> list[Any]:
-    """The torch, NumPy and Python generators within reach of these objects, but not through the `closed` types."""
-    found = reachable(_with_submodules(holders), closed)
-    return [value for value in found if isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom)]
+def held_generators(holders: Iterable[Any], closed: tuple[type, ...] = (), *, named: bool = True) -> list[Any]:
+    """The torch, NumPy and Python generators within reach of these objects, but not through the `closed` types.
+
+    With `named`, also those that their code names as global variables.
+    """
+    found = list(reachable(_with_submodules(holders), closed))
+    found += _named_globals(found) if named else ()
+    generators = {id(value): value for value in found if isinstance(value, _KINDS)}
+    return [value for value in generators.values() if not isinstance(value, random.SystemRandom)]
 
 
 def reseed(generators: Iterable[Any], seed: int) -> None:
@@ -56,6 +62,14 @@ def end_workers(holders: Iterable[Any], closed: tuple[type, ...] = ()) -> None:
 def _with_submodules(holders: Iterable[Any]) -> Iterator[Any]:
     for holder in holders:
         yield from holder.modules() if isinstance(holder, nn.Module) else (holder,)
+
+
+def _named_globals(values: list[Any]) -> list[Any]:
+    classes = dict.fromkeys(cls for kind in dict.fromkeys(map(type, values)) for cls in kind.__mro__)
+    own = [cls for cls in classes if not cls.__module__.startswith(("torch.", "lightning.", "builtins"))]
+    members = [*values, *(member for cls in own for member in vars(cls).values())]
+    functions = [member for member in members if isinstance(member, FunctionType)]
+    return [*members[len(values) :], *(f.__globals__.get(name) for f in functions for name in f.__code__.co_names)]
 
 
 def _way_back(generator: Any) -> Callable[[], object]:

@@ -43,6 +43,12 @@ class Facts:
     callback: str | None = None  # tells apart seeded runs that end with equal weights
     eval_modules: list[str] | None = None  # those that `fit` kept in eval mode
     learnt_attributes: list[str] = field(default_factory=list)  # plain numbers on the model that a fit changed
+    watched: bool = False  # the plain attributes were seen from the first step on, which makes the list above obsolete
+    attributes: list[str] = field(default_factory=list)  # those that training changed, whose first values are stored
+    marks: dict[str, list[str | None]] = field(default_factory=dict)  # digests of some retained rows, by position
+    split_of: int | None = None  # the rows of the full set, if positions count in a wrapper around a split of it
+    finders: dict[str, dict[str, Any]] = field(default_factory=dict)  # the settings of the tuners that have run
+    steered: bool = True  # a metric may have chosen a checkpoint or the end of training
     training_seconds: float = 0.0
     logged_steps: int = 0
     obsolete: list[str] = field(default_factory=list)  # files that the latest request has yet to delete

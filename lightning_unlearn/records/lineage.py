@@ -27,6 +27,7 @@ class Lineage:
         self.state = self.folder / "state"  # what the method keeps
         self.scratch = self.folder / "scratch"  # the inner Trainers' root
         self.initial = self.folder / "initial.pt"
+        self.attributes = self.folder / "attributes.pt"  # the first values of those that training changed
 
     @classmethod
     def numbered(cls, root: Path) -> "Lineage":

@@ -256,9 +256,8 @@ def test_nothing_of_the_noisy_iterates_stays_on_the_module():
             return self.last
 
     trainer, model = fitted(noisy(recovery_epochs=0), Collecting())
-    losses, last = list(model.losses), model.last
     trainer.unlearn([1])
-    assert model.losses == losses and model.last is last and not trainer.callback_metrics
+    assert model.losses == [] and model.last is None and not trainer.callback_metrics
 
 
 def test_a_slurm_checkpoint_is_not_resumed(monkeypatch):

@@ -142,7 +142,7 @@ def test_nested_containers_keep_nothing_of_the_noisy_iterates():
     model = Recording()
     model.curves, model.counts = defaultdict(list), Counter()
     fitted(NoisyFinetune(epsilon=1.0, delta=1e-5, recovery_epochs=0), model)[0].unlearn([1])
-    assert len(model.curves["train"]) == 12 and model.counts == {"steps": 12}
+    assert not model.curves and not model.counts
 
 
 def test_no_old_metric_or_moment_reaches_a_new_checkpoint():

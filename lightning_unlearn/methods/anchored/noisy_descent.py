@@ -5,7 +5,7 @@
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -33,6 +33,7 @@ class NoisyDescent:
         weight_decay: λ.
         noise_scale: s, the standard deviation of one step's noise in each value.
         key: From `new_key`, and the same on every rank.
+        constants: The rows that no gradient would repair, such as an embedding's padding. They are the anchor's.
     """
 
     def __init__(
@@ -46,7 +47,9 @@ class NoisyDescent:
         weight_decay: float,
         noise_scale: float,
         key: bytes,
+        constants: Mapping[Parameter, int] | None = None,
     ) -> None:
+        self._constants = constants or {}
         model_clip = check_number("model_clip", model_clip, allow_zero=True)
         self._grad_clip = check_number("grad_clip", grad_clip, allow_zero=True)
         self._lr = check_number("lr", lr)
@@ -94,6 +97,8 @@ class NoisyDescent:
                 torch.add(point, master, out=_real(parameter))
             else:
                 _real(parameter).copy_((point + master).to(_real(parameter).dtype))
+            if (row := self._constants.get(parameter)) is not None:  # after the noise, so the bound does not notice
+                _real(parameter)[row] = point[row]
 
 
 def check_resolution(

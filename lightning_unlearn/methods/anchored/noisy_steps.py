@@ -8,9 +8,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_unlearn._lightning.inner import run_bare_steps, training_flags
 from lightning_unlearn.accounting.schedule import Schedule
+from lightning_unlearn.engine.attributes import Watch
 from lightning_unlearn.engine.modes import training_mode
 from lightning_unlearn.engine.run import Run
-from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.mechanisms.constants import constant_entries
 from lightning_unlearn.methods.anchored.base import Start
 from lightning_unlearn.methods.anchored.batches import CountedBatches
 from lightning_unlearn.methods.anchored.noisy_descent import NoisyDescent
@@ -31,7 +33,8 @@ def take_noisy_steps(run: Run, start: Start, schedule: Schedule, key: bytes) -> 
     ranks.broadcast_(named_tensors(model).values())
 
     def begin() -> None:
-        descents.append(NoisyDescent(parameters, [start.values[name] for name in names], key=key, **settings))
+        anchor = [start.values[name] for name in names]
+        descents.append(NoisyDescent(parameters, anchor, key=key, constants=constant_entries(model), **settings))
 
     def step() -> None:
         for parameter in parameters if ranks.size > 1 else ():  # the clip comes after the mean over ranks
@@ -42,7 +45,7 @@ def take_noisy_steps(run: Run, start: Start, schedule: Schedule, key: bytes) -> 
         run.step += 1
 
     with training_mode(run, start.coverage.public):
-        attributes = Attributes(model)
+        attributes, watch = Attributes(model), Watch(model)
         batches = _batches(run, schedule.steps * accumulate)
         run_bare_steps(
             run.trainer, model, run.lineage.scratch, batches, lr=schedule.lr, accumulate=accumulate,
@@ -56,6 +59,10 @@ def take_noisy_steps(run: Run, start: Start, schedule: Schedule, key: bytes) -> 
             )
         # Earlier iterates carry less noise than the bound needs, so all that was computed from them goes.
         attributes.restore()
+        if stuck := watch.undo():
+            raise UnlearningError(
+                f"The noisy steps wrote to {first_few(stuck)}. Register them as buffers, to be reset."
+            )
         descent.write()
         write_state(model, {name: start.values[name] for name in start.coverage.buffers})
         if start.coverage.buffers:

@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
-from lightning_unlearn._lightning import host, inner
+from lightning_unlearn._lightning import host, inner, tuners
 from lightning_unlearn._lightning.callbacks import is_lightnings, training_copies
 from lightning_unlearn._lightning.checkpoint_io import Watcher, watch_checkpoints
 from lightning_unlearn.engine.memory import Memory
@@ -24,6 +24,7 @@ def train(run: Run, public: Collection[str], epochs: int | None = None) -> int:
     flags = inner.training_flags(outer)
     if epochs is not None:
         flags |= {"max_epochs": epochs, "min_epochs": None, "max_steps": -1, "min_steps": None}
+    _tune_again(run, public, flags)
     scrub_model(model)
     guard = _Guard(run)
     callbacks = training_copies(Memory.of(outer).pristine, root)
@@ -44,6 +45,20 @@ def train(run: Run, public: Collection[str], epochs: int | None = None) -> int:
     run.ranks.broadcast_(named_tensors(model).values())  # each rank's BatchNorm has seen its own last batch
     run.ranks.together(lambda: check_public(run, public))
     return trainer.global_step
+
+
+def _tune_again(run: Run, public: Collection[str], flags: dict[str, Any]) -> None:
+    """A rate that Lightning's finder set was reset with the other attributes. Find it on the retained rows."""
+    finders = run.history.facts.finders | tuners.finders_of(run.trainer, run.model)
+    if finders.get(tuners.RATE, {}).get("update_attr"):
+        finder = tuners.rate_finder(finders[tuners.RATE])
+        trainer = inner.inner_trainer(run.trainer, run.lineage.scratch, [finder], logger=False, **flags)
+        with training_mode(run, public):
+            inner.fit_inner(trainer, run.trainer, run.model, run.loader(), run.validation())
+    if any(not settings.get("update_attr") for settings in finders.values()):
+        run.assumptions.append(
+            "What was chosen after one of Lightning's tuners ran does not depend on the forgotten rows."
+        )
 
 
 def check_public(run: Run, public: Collection[str]) -> None:

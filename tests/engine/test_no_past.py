@@ -1,0 +1,168 @@
+"""A request's model is the same whatever the forgotten row held: its draws, scales and rates have no past."""
+
+import random
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.tuner import Tuner
+from torch import nn
+
+from lightning_unlearn import NoisyFinetune, Retrain, UnlearnableModule
+from lightning_unlearn.engine.leftovers import without_figures
+from tests.contract.cases import BUDGET
+from tests.support import Net, People, fitted, loader, same_bits, state_of, trainer_for
+
+GLOBAL = np.random.default_rng()
+
+
+class Augmented(People):
+    """Row 1 draws `extra` more numbers from every generator there is."""
+
+    def __init__(self, extra):
+        super().__init__()
+        GLOBAL.bit_generator.state = np.random.default_rng(0).bit_generator.state
+        own = np.random.RandomState(0)
+        self.extra, self.python, self.torch = extra, random.Random(0), torch.Generator().manual_seed(0)
+        self.enclosed = lambda: own.rand()
+
+    def __getitem__(self, index):
+        values, label = super().__getitem__(index)
+        for _ in range(1 + self.extra * (index == 1)):
+            draws = [random.random(), np.random.rand(), float(torch.rand(())), GLOBAL.random()]
+            draws += [self.python.random(), self.enclosed(), float(torch.rand((), generator=self.torch))]
+        return values + sum(draws) / 10, label
+
+
+@pytest.mark.parametrize("method", [Retrain, lambda: NoisyFinetune(**BUDGET, noise_seed=0, model_clip=1e-30)])
+def test_no_generator_remembers_the_forgotten_row(method):
+    ends = []
+    for extra in (0, 3):
+        L.seed_everything(0)
+        data = Augmented(extra)
+        trainer, model = fitted(method(), None, loader(data, shuffle=True, generator=data.torch))
+        state = torch.get_rng_state()
+        trainer.unlearn([1])
+        assert torch.equal(state, torch.get_rng_state())
+        ends.append(state_of(model))
+    torch.testing.assert_close(*ends, rtol=0, atol=1e-20)
+
+
+def test_without_seed_everything_each_request_draws_anew():
+    ends = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        trainer, model = fitted(Retrain())
+        trainer.unlearn([1])
+        ends.append(state_of(model))
+    assert not same_bits(*ends)
+
+
+def test_persistent_workers_start_anew():
+    data = loader(People(range(100, 108)), num_workers=1, persistent_workers=True)
+    trainer, _ = fitted(Retrain(), max_epochs=1)
+    old = iter(data)
+    trainer.unlearn([1], val_dataloaders=data)
+    assert data._iterator is not old
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_the_loss_scale_starts_where_the_user_put_it(resumed):
+    scales = []
+
+    class Noting(Net):
+        def on_train_start(self):
+            scales.append(self.trainer.precision_plugin.scaler.get_scale())
+
+    def scaled(epochs):
+        scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=2)
+        return trainer_for(Retrain(), plugins=MixedPrecision("16-mixed", "cpu", scaler), max_epochs=epochs)
+
+    (trainer := scaled(1)).fit(Noting(), loader())
+    if resumed:
+        trainer.save_checkpoint("half.ckpt")
+        (trainer := scaled(2)).fit(Noting(), loader(), ckpt_path="half.ckpt")
+    assert trainer.precision_plugin.scaler.get_scale() > 4
+    trainer.unlearn([1])
+    assert scales[-1] == trainer.precision_plugin.scaler.get_scale() == 4
+
+
+class Tunable(Net):
+    def __init__(self):
+        super().__init__()
+        self.lr = 0.02
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=self.lr)
+
+
+class Loud(People):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def __getitem__(self, index):
+        values, label = super().__getitem__(index)
+        return values * (self.factor if index == 1 else 1), label
+
+
+@pytest.mark.parametrize("as_callback", [False, True])
+def test_a_learning_rate_is_found_again_on_the_retained_rows(as_callback):
+    before, after, search = [], [], {"min_lr": 1e-3, "max_lr": 3.0, "early_stop_threshold": 4.0}
+    for factor in (1, 3000):
+        L.seed_everything(0)
+        model, data = Tunable(), loader(Loud(factor), batch_size=48)
+        finders = [LearningRateFinder(**search, num_training_steps=20)] * as_callback
+        trainer = trainer_for(Retrain(), *finders, max_epochs=20)
+        if not as_callback:
+            Tuner(trainer).lr_find(model, data, **search, num_training=20)
+        trainer.fit(model, data)
+        before.append(model.lr)
+        trainer.unlearn([1])
+        after.append((model.lr, state_of(model)))
+    assert before[0] != before[1] and after[0][0] == after[1][0] != 0.02 and same_bits(after[0][1], after[1][1])
+
+
+def test_a_limit_that_a_hook_set_from_the_old_model_is_not_inherited():
+    class Extending(L.Callback):
+        def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
+            trainer.fit_loop.max_epochs = 3 if batch[0].abs().max() > 100 else trainer.max_epochs
+
+    trainer, _ = fitted(method := Retrain(), None, loader(Loud(300)), Extending(), max_epochs=1)
+    assert trainer.global_step == 18
+    trainer.unlearn([1])
+    assert method.cost["training_steps"] == 6
+
+
+@pytest.mark.parametrize(
+    ("callbacks", "name"),
+    [
+        (lambda: [ModelCheckpoint("mine", "{epoch}-{train_loss:.4f}")], "epoch=*-train_loss=*.ckpt"),
+        (lambda: [ModelCheckpoint("mine", "loss{train_loss:.0e}", auto_insert_metric_name=False)], "loss*.ckpt"),
+        (lambda: [ModelCheckpoint("mine", monitor="train_loss")], "epoch=*-step=*.ckpt"),
+        (lambda: [ModelCheckpoint("mine"), EarlyStopping("train_loss")], "epoch=*-step=*.ckpt"),
+    ],
+)
+def test_leftovers_hold_no_figure_of_the_old_model(callbacks, name):
+    trainer, _ = fitted(method := Retrain(dirpath="lineage"), None, None, *callbacks())
+    (pattern,) = trainer.unlearn([1]).leftovers
+    assert pattern == f"../mine/{name}" and len([*method.dirpath.glob(pattern)]) == 1
+
+
+@pytest.mark.parametrize("value", ["0.1234", "-0.5", "93", "1e-05", "nan", "-inf"])
+def test_any_logged_value_is_masked(value):
+    assert without_figures(f"run_2/epoch=3-val/loss={value}.ckpt", steered=False) == "run_2/epoch=3-val/loss=*.ckpt"
+
+
+def test_noise_leaves_the_padding_of_an_embedding_alone():
+    model = UnlearnableModule(nn.Sequential(nn.EmbeddingBag(9, 4, padding_idx=2), nn.Linear(4, 2)))
+    rows = torch.utils.data.TensorDataset(torch.randint(9, (32, 5)), torch.arange(32) % 2)
+    trainer, _ = fitted(NoisyFinetune(**BUDGET, anchor="zero", recovery_epochs=0), model, loader(rows))
+    with torch.no_grad():
+        model.model[0].weight[2] = 5  # whatever the old model kept there
+    trainer.unlearn([1])
+    assert (model.model[0].weight != 0).all(1).tolist() == [row != 2 for row in range(9)]
+    assert not model.model[0].weight[2].any()
