@@ -16,7 +16,7 @@ from lightning_unlearn import __version__
 from lightning_unlearn._lightning.host import model_hyperparameters
 from lightning_unlearn.accounting.bounds import find_bound
 from lightning_unlearn.engine.algorithm import Algorithm
-from lightning_unlearn.engine.leftovers import without_figures
+from lightning_unlearn.engine.leftovers import leftover_name
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.engine.needs import Needs
 from lightning_unlearn.engine.positions import retained_marks
@@ -43,7 +43,7 @@ def commit(method: Method, algorithm: Algorithm, run: Run, outcome: Outcome, cos
         old = old_checkpoints(run)
         purged = [name for name, stamped in old.items() if stamped and method.purge_checkpoints]
         leftovers = [
-            *(without_figures(name, history.facts.steered) for name in old if name not in purged),
+            *(leftover_name(run, name) for name in old if name not in purged),
             *(relative_to(lineage, p) for p in outcome.leftovers),
         ]
         certificate = _certificate(method.name, needs, run, outcome, digests.model, assumptions, leftovers)

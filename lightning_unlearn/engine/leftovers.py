@@ -6,9 +6,12 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_unlearn._lightning.callbacks import callbacks_of
+from lightning_unlearn.engine.run import Run
+from lightning_unlearn.store.checkpoints import index_of
 
 _NUMBER = r"(?:(?<![^\W_])-)?(?:\d+(?:[.,]\d+)?(?:e[-+]?\d+)?|(?<![a-z])(?:nan|inf)(?![a-z]))"
 _METRIC = re.compile(rf"(?<==)(?<!epoch=)(?<!step=){_NUMBER}|(?:(?<![^\W_])-)?\d+[.,]\d+(?:e[-+]?\d+)?")
+_USUAL = re.compile(r"epoch=\d+-step=\d+(-v\d+)?\.ckpt")
 _COUNTED = re.compile(r"(trained-|hpc_ckpt_)\d+\.ckpt")  # numbered by requests and by signals
 
 
@@ -20,6 +23,15 @@ def steers_by_metrics(trainer: Trainer) -> bool:
             if callback.monitor or fields:
                 return True
     return trainer.should_stop or any(isinstance(callback, EarlyStopping) for callback in callbacks_of(trainer))
+
+
+def leftover_name(run: Run, path: str) -> str:
+    """A checkpoint's relative path, as the certificate gives it."""
+    facts, steered = run.history.facts, run.history.facts.steered
+    if not facts.watched and _USUAL.fullmatch(path.rpartition("/")[2]):  # the file names the callbacks that wrote it
+        index = index_of(run.lineage.folder / path)
+        steered = b"'monitor': '" in index or b"'monitor': None" not in index
+    return without_figures(path, steered)
 
 
 def without_figures(path: str, steered: bool) -> str:

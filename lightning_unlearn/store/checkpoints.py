@@ -60,14 +60,18 @@ def set_stamp(model: nn.Module, stamp: Stamp | None) -> None:
     vars(model)[STAMP] = stamp and stamp.as_dict()
 
 
-def lineage_of(path: Path) -> str | None:
-    """The lineage that a checkpoint file is stamped with. The file is searched, not unpickled."""
+def index_of(path: Path) -> bytes:
+    """All that a checkpoint file holds but its tensors, to be searched and not unpickled. Empty if it is unreadable."""
     try:
         with zipfile.ZipFile(path) as archive:
-            index = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
+            return b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
     except (OSError, zipfile.BadZipFile):
-        return None
-    found = re.search(_MARK.encode() + rb"([0-9a-f]{32})", index)
+        return b""
+
+
+def lineage_of(path: Path) -> str | None:
+    """The lineage that a checkpoint file is stamped with."""
+    found = re.search(_MARK.encode() + rb"([0-9a-f]{32})", index_of(path))
     return found[1].decode() if found else None
 
 

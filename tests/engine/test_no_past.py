@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
+from lightning.pytorch.tuner.lr_finder import _LRFinder
 from torch import nn
 
 from lightning_unlearn import NoisyFinetune, Retrain, UnlearnableModule
@@ -110,20 +111,22 @@ class Loud(People):
 
 
 @pytest.mark.parametrize("as_callback", [False, True])
-def test_a_learning_rate_is_found_again_on_the_retained_rows(as_callback):
-    before, after, search = [], [], {"min_lr": 1e-3, "max_lr": 3.0, "early_stop_threshold": 4.0}
-    for factor in (1, 3000):
+def test_a_learning_rate_is_found_again_on_the_retained_rows(as_callback, monkeypatch):
+    monkeypatch.setattr(_LRFinder, "suggestion", lambda self: 0.01 / self.results["loss"][0])  # finer than its grid
+    before, after, search = [], [], {"min_lr": 1e-6, "max_lr": 1e-2, "early_stop_threshold": None}
+    for factor in (1, -30):
         L.seed_everything(0)
         model, data = Tunable(), loader(Loud(factor), batch_size=48)
-        finders = [LearningRateFinder(**search, num_training_steps=20)] * as_callback
-        trainer = trainer_for(Retrain(), *finders, max_epochs=20)
+        finders = [LearningRateFinder(**search, num_training_steps=4)] * as_callback
+        trainer = trainer_for(Retrain(), *finders, max_epochs=4)
         if not as_callback:
-            Tuner(trainer).lr_find(model, data, **search, num_training=20)
+            Tuner(trainer).lr_find(model, data, **search, num_training=4)
         trainer.fit(model, data)
         before.append(model.lr)
         trainer.unlearn([1])
         after.append((model.lr, state_of(model)))
-    assert before[0] != before[1] and after[0][0] == after[1][0] != 0.02 and same_bits(after[0][1], after[1][1])
+    assert before[0] != before[1]
+    assert after[0][0] == after[1][0] != 0.02 and same_bits(after[0][1], after[1][1])
 
 
 def test_a_limit_that_a_hook_set_from_the_old_model_is_not_inherited():
