@@ -10,6 +10,7 @@ import statistics
 import warnings
 import zlib
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.audit_subjects import BROKEN, SHIPPED
@@ -25,17 +26,18 @@ IN_MANY_RUNS = (
 
 
 def one_audit(game, name, row, repeat):
-    # The first table has about 80 audits of true claims, so at α = 0.05 it would be expected to hold false alarms.
-    options = {"alpha": 0.01} if game == "one_run" else {"runs": RUNS[row.reference], "reference": row.reference}
+    options = {} if game == "one_run" else {"runs": RUNS[row.reference], "reference": row.reference}
     seed = zlib.crc32(f"{game} {name} {repeat}".encode())  # so that no two audits share their coins
     with row.fault():
         report = audit(**row.arguments(), **options, shadows=0, seed=seed, progress=False)
     played, unlearned = report.games[game], report.comparison.models["unlearned"]
     return {
-        **{"game": game, "name": name, "repeat": repeat, "verdict": report.verdict, "refutes": played.refutes},
+        **{"game": game, "name": name, "repeat": repeat, "verdict": report.verdict},
         **{"epsilon": played.epsilon, "accuracy": unlearned.test_accuracy, "plain": played.plain_control},
         **{"guesses": played.attack.guesses, "correct": played.attack.correct, "bound": played.attack.bound},
-        **{"control": played.control.bound, "caught": played.has_power},
+        **{"control": played.control.bound, "caught": played.has_power, "again": played.other_try is not None},
+        "by": [key for key, test in {**report.games, "noise": report.noise}.items() if test and test.refutes],
+        "noise": report.noise and asdict(report.noise),
     }
 
 
@@ -44,12 +46,14 @@ def line(name, audits):
         return sum(found[key] for found in audits)
 
     bounds = [found["bound"] for found in audits]
+    refuted = sum(found["verdict"] == "refuted" for found in audits)
+    by = ", ".join(dict.fromkeys(key.replace("_", " ") for found in audits for key in found["by"]))
     cells = [
         f"{audits[0]['epsilon']:.3g}",
         f"{total('accuracy') / len(audits):.0%}",
         f"{total('correct')} of {total('guesses')}",
         f"{statistics.median(bounds):.1f} ({min(bounds):.1f} to {max(bounds):.1f})" if max(bounds) else "0",
-        f"{total('refutes')} of {len(audits)}",
+        f"{refuted} of {len(audits)}" + (f", by {by}" if by else ""),
         f"{total('caught')} of {len(audits)}" + (f", {total('plain')} plain" if total("plain") else ""),
     ]
     return f"| {' | '.join([name, *cells])} |"

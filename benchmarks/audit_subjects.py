@@ -3,17 +3,18 @@
 import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from unittest import mock
 
+import torch
 from torch.nn import functional as F
 
 import lightning_unlearn as lu
 from lightning_unlearn.audit import Claimed
 from lightning_unlearn.audit.examples import EXAMPLES, example
 from lightning_unlearn.engine.run import Outcome
-from lightning_unlearn.mechanisms.noise import GaussianNoise
+from lightning_unlearn.mechanisms.noise import KEY_BYTES, GaussianNoise
 from lightning_unlearn.methods.anchored.training import train
 from lightning_unlearn.methods.sharded.placement import Layout
 
@@ -56,10 +57,24 @@ class StaleRetrain(lu.Retrain):
         return Outcome(parameters={"bound": "exact"}, reference="Training on the retained rows alone.")
 
 
-def no_noise():
-    """The real methods run and issue their certificates, but every draw is scaled to zero."""
+def no_noise(left=0.0):
+    """The real methods run and issue their certificates, but every draw is scaled to zero, or by `left`."""
     real = GaussianNoise.step_
-    return mock.patch.object(GaussianNoise, "step_", lambda self, tensors, std, **rest: real(self, tensors, 0, **rest))
+    return mock.patch.object(GaussianNoise, "step_", lambda self, to, std, **rest: real(self, to, left * std, **rest))
+
+
+def keyed_by(key):
+    """All of the noise is there, but `key()` stands in for its secret key. Poisson batches keep theirs."""
+    real = GaussianNoise.__init__
+    return mock.patch.object(GaussianNoise, "__init__", lambda self, _: real(self, key()))
+
+
+def fixed_key():
+    return keyed_by(lambda: bytes(KEY_BYTES))
+
+
+def global_noise():
+    return keyed_by(lambda: bytes(torch.randint(256, (KEY_BYTES,)).tolist()))
 
 
 def stale_stage():
@@ -112,4 +127,10 @@ BROKEN = {
     "NoisyFinetune, no noise": Row("NoisyFinetune", fault=no_noise),
     "Newton, no noise": Row("Newton", fault=no_noise, reference="fit"),
     "DescentToDelete, no noise": Row("DescentToDelete", fault=no_noise, reference="fit"),
+    "Langevin, no noise": Row("Langevin", fault=no_noise),
+    "Langevin on a probe, no noise": replace(SHIPPED["Langevin on a probe"], fault=no_noise),
+    "Langevin, fixed noise_seed": Row("Langevin", partial(lu.Langevin, **BUDGET, noise_seed=0)),
+    "NoisyFinetune, fixed key": Row("NoisyFinetune", fault=fixed_key),
+    "Langevin, noise from torch's seed": Row("Langevin", fault=global_noise),
+    "Newton, 90% of the noise": Row("Newton", fault=partial(no_noise, 0.9), reference="fit"),
 }

@@ -1,10 +1,11 @@
-"""Lower bounds on ε from counts of right and wrong guesses. Each is too high with probability at most α."""
+"""Lower bounds on ε from counts of guesses, and an upper bound on noise. Each fails with probability at most α."""
 
 import math
 
 import numpy as np
 from scipy import special, stats
 
+from lightning_unlearn.audit.attacks import Floats
 from lightning_unlearn.errors import check_count, check_number
 
 
@@ -54,6 +55,27 @@ def many_run_bound(
         hits = max(0.0, 1 - delta - misses)
         ratio = max(ratio, (math.sqrt(delta**2 + 4 * alarms * hits) - delta) / (2 * alarms) if decoy else hits / alarms)
     return math.log(ratio)
+
+
+def matching_bound(sets: int, guesses: int, correct: int, *, alpha: float, delta: float) -> float:
+    """ε ≥ ln(m (p⁻ − δ)), where p⁻ is the Clopper-Pearson lower limit on naming which of m sets a run forgot.
+
+    Whichever set it was, the release is within (ε, δ) of one reference, so a guess is right with p ≤ e^ε/m + δ.
+
+    >>> round(matching_bound(8, 5, 5, alpha=0.005, delta=1e-5), 3)
+    1.02
+    """
+    _check(alpha, delta, "guesses", guesses, correct=correct)
+    least = float(special.betaincinv(correct, guesses - correct + 1, alpha)) if correct else 0.0
+    return math.log(max(1.0, sets * (least - delta)))
+
+
+def spread_bound(gaps: Floats, *, alpha: float) -> float:
+    """The most Gaussian noise that each of two releases can have had, given the gaps between their d weights.
+
+    With noise of σ, Σ gap² / 2σ² is χ² with d degrees of freedom, and whatever else differs only makes it larger.
+    """
+    return math.sqrt(float(gaps @ gaps) / (2 * stats.chi2.ppf(alpha, len(gaps))))
 
 
 def _check(alpha: float, delta: float, name: str, total: int, **counts: int) -> None:

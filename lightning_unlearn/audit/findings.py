@@ -1,7 +1,7 @@
 """What an audit measured, as plain values."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from sklearn.metrics import roc_auc_score, roc_curve
@@ -10,6 +10,7 @@ from lightning_unlearn.audit.attacks import Floats
 from lightning_unlearn.records.certificate import Certificate
 
 FALSE_ALARMS = 0.05
+NoiseFinding = Literal["enough", "too little", "secret", "missing", "not needed", "untested"]
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ class Game:
         control: Against a model that forgot nothing.
         plain_control: The control was trained without the method, whose own training hid the canaries.
         together: Against the models from before and after. No certificate covers that.
+        other_try: A narrow refutation is played again with new coins. `attack` is then the weaker try.
+        sets: In the matching game, how many sets of rows a guess chooses from.
     """
 
     epsilon: float | None
@@ -97,6 +100,8 @@ class Game:
     control: Score
     plain_control: bool = False
     together: Score | None = None
+    other_try: Score | None = None
+    sets: int | None = None
 
     @property
     def refutes(self) -> bool:
@@ -110,6 +115,59 @@ class Game:
 
 
 @dataclass(frozen=True)
+class Spread:
+    """The standard deviation of the noise in released weights.
+
+    Attributes:
+        stated: The least that the certificate allows.
+        measured: An estimate, from that many `weights` of two releases.
+        at_most: An upper bound, which is too low with probability at most `alpha`.
+        single_step: The two releases were from trainings of one step.
+    """
+
+    stated: float
+    measured: float
+    at_most: float
+    weights: int
+    alpha: float
+    single_step: bool = False
+
+    @property
+    def too_little(self) -> bool:
+        """Whether the stated noise cannot have been there."""
+        return self.at_most < self.stated
+
+
+@dataclass(frozen=True)
+class Noise:
+    """How far apart two releases are that had the same rows and seeds.
+
+    Attributes:
+        finding: With a `spread`, there is `enough` or `too little`. Otherwise the noise is `secret` if the two differ
+            as they should, `missing` if not, `not needed` by a procedure whose result ignores the forgotten rows, or
+            `untested` if the training did not repeat either.
+        distance: The root mean square difference of their weights.
+        other_distance: The same, to a release that had those seeds and forgot other rows.
+        spread: In place of that, where the certificate states the noise in the released weights.
+    """
+
+    finding: NoiseFinding
+    distance: float
+    other_distance: float | None = None
+    spread: Spread | None = None
+
+    @property
+    def refutes(self) -> bool:
+        """Whether the releases contradict their certificate."""
+        return self.finding == "too little"
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the claim cannot pass, even if nothing refutes it."""
+        return self.finding in ("missing", "untested")
+
+
+@dataclass(frozen=True)
 class Findings:
     """All that one audit measured, and the verdict that follows.
 
@@ -118,7 +176,8 @@ class Findings:
         settings: The numbers of rows, canaries, shadows and runs, the reference and the seed.
         certificate: That of the comparison's request, or `None` for a `Claimed` function.
         comparison: Estimates, which the verdict does not rest on.
-        games: `one_run`, and `many_runs` if it was played.
+        games: `one_run`, and `matching` and `many_runs` if they were played.
+        noise: The test of the noise, or `None` if the claim rests on none or `one_run` has refuted it.
     """
 
     title: str
@@ -129,15 +188,18 @@ class Findings:
     certificate: Certificate | None
     comparison: Comparison
     games: dict[str, Game]
+    noise: Noise | None = None
 
     @property
     def verdict(self) -> str:
-        """`refuted`, `not refuted`, `inconclusive` if the control was not caught either, or `no claim`."""
+        """`refuted`, `not refuted`, `inconclusive` for a missed control or noise in doubt, or `no claim`."""
         games = self.games.values()
-        if any(game.refutes for game in games):
+        if any(game.refutes for game in games) or (self.noise and self.noise.refutes):
             return "refuted"
         if self.epsilon is None:
             return "no claim"
+        if self.noise and self.noise.in_doubt:
+            return "inconclusive"
         return "not refuted" if any(game.has_power for game in games) else "inconclusive"
 
     @property

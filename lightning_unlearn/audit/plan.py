@@ -8,20 +8,21 @@ from typing import Any
 
 import numpy as np
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 from tqdm.auto import tqdm
 
 from lightning_unlearn._lightning.inner import quiet
-from lightning_unlearn.audit import games
+from lightning_unlearn.audit import games, noise
 from lightning_unlearn.audit.comparison import compare
 from lightning_unlearn.audit.report import Report
 from lightning_unlearn.audit.rows import split_rows
-from lightning_unlearn.audit.subject import Claimed, Predict, Subject
+from lightning_unlearn.audit.subject import Claimed, Predict, Subject, own_seeds
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.errors import UnlearningError, check_count, check_number
 from lightning_unlearn.records.ledger import now
 from lightning_unlearn.store.state import named_tensors
+
+_NOISE_SHARE = 0.1  # of the one-run game's α
 
 
 def audit(
@@ -78,14 +79,14 @@ def audit(
     if not (callable(reference) or reference in ("decoy", "fit")):
         raise ValueError(f"`reference` must be 'decoy', 'fit' or a function, but got {reference!r}.")
     seed = secrets.randbits(32) if seed is None else check_count("seed", seed, least=0)
-    drawing, halving, coins, seeds = np.random.default_rng(seed).spawn(4)
-    total = 3 + int(shadows) + 2 * (runs + games.tuning_runs(runs))
+    drawing, halving, coins, seeds, choosing = np.random.default_rng(seed).spawn(5)
+    many = 2 * (runs + games.tuning_runs(runs))
     share = alpha / 2 if runs else alpha  # either game can refute
 
-    with isolate_rng(), quiet(), warnings.catch_warnings(record=True) as caught:
+    with own_seeds(), quiet(), warnings.catch_warnings(record=True) as caught:
         split = split_rows(train, test, canaries if forget is None else forget, canaries, label, drawing)
         _check_factory(model)
-        with tqdm(total=total, unit="run", file=sys.stderr, disable=not progress) as bar:
+        with tqdm(total=3 + int(shadows) + many, unit="run", file=sys.stderr, disable=not progress) as bar:
 
             def done() -> None:
                 bar.total = max(bar.total, bar.n + 1)
@@ -97,9 +98,16 @@ def audit(
             one_run = games.OneRun(subject, coins)
             bar.set_description("Comparison and shadow models")
             comparison, certificate, baseline = compare(subject, int(shadows), halving)
-            played = {"one_run": one_run.judge(baseline, share)}
+            played = {"one_run": one_run.judge(baseline, (1 - _NOISE_SHARE) * share)}
+            found = None
+            if noise.rests_on_noise(one_run.trace) and not played["one_run"].refutes:
+                bar.set_description("Test of the noise")
+                found = noise.check_noise(one_run, _NOISE_SHARE * share)
+                winnable = found.finding == "missing" and found.other_distance
+                if winnable and (matching := noise.play_matching(one_run, choosing, _NOISE_SHARE * share)):
+                    played["matching"] = matching
             if runs:
-                bar.total = total + played["one_run"].plain_control
+                bar.total = bar.n + many
                 bar.set_description("Many-run audit")
                 played["many_runs"] = games.many_runs(subject, runs, reference, share)
     for warning in {str(warning.message): warning for warning in caught}.values():  # once, and not once for each run
@@ -109,7 +117,7 @@ def audit(
         **{"canaries": canaries, "shadows": int(shadows), "runs": runs, "seed": seed},
         **({"reference": reference if isinstance(reference, str) else "given"} if runs else {}),
     }
-    return Report(str(title), method.name, now(), alpha, settings, certificate, comparison, played)
+    return Report(str(title), method.name, now(), alpha, settings, certificate, comparison, played, found)
 
 
 def _check_subject(method: object, model: object, trainer: Any) -> None:

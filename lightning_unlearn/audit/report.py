@@ -37,6 +37,9 @@ class Report(Findings):
         for name, game in self.games.items():
             numbers |= {f"{name}/lower_bound": game.attack.bound, f"{name}/control_bound": game.control.bound}
             numbers |= {} if game.epsilon is None else {f"{name}/claimed_epsilon": game.epsilon}
+        if self.noise:
+            figures_of_noise = vars(self.noise) | (vars(self.noise.spread) if self.noise.spread else {})
+            numbers |= {f"noise/{key}": value for key, value in figures_of_noise.items() if isinstance(value, float)}
         for name, model in self.comparison.models.items():
             numbers |= {f"{name}/{key}": value for key, value in vars(model).items() if isinstance(value, float)}
             numbers |= {f"{name}/{key}_auc": attack.auc for key, attack in model.attacks.items()}
@@ -51,8 +54,10 @@ class Report(Findings):
     def __str__(self) -> str:
         heading = f"Audit of {self.method}: {self.verdict.upper()}"
         tables = [_aligned(wording.bounds_table(self)), _aligned(wording.comparison_table(self))]
-        texts = (textwrap.fill(text, 110) for text in (wording.verdict(self), wording.differencing(self)))
-        return "\n\n".join([heading, next(texts), *tables, next(texts)])
+        verdict, noise, differencing = (
+            textwrap.fill(words(self), 110) for words in (wording.verdict, wording.noise, wording.differencing)
+        )
+        return "\n\n".join(filter(None, [heading, verdict, noise, *tables, differencing]))
 
 
 def _aligned(table: list[list[str]]) -> str:

@@ -79,6 +79,10 @@ class Split:
     kept: Places
     pairs: Places
 
+    def chosen(self, coins: NDArray[np.bool_]) -> Places:
+        """Of each pair the second canary where its coin is true, and else the first."""
+        return np.where(coins, self.pairs[:, 1], self.pairs[:, 0])
+
     def loader(self, places: Places, *, training: bool) -> DataLoader[Any]:
         """Some rows, batched as the user's loader batches its own."""
         source, batches = self.source, self.source.batch_sampler

@@ -1,6 +1,7 @@
 """What is audited, and one run of it: a new model, a `fit`, and a request, in a folder that is thrown away."""
 
 import copy
+import os
 import random
 import tempfile
 import time
@@ -15,20 +16,24 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_unlearn._lightning.callbacks import training_copies
 from lightning_unlearn.audit.attacks import Floats, as_logits, margins
 from lightning_unlearn.audit.rows import Places, Split
+from lightning_unlearn.audit.weights import Weights
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.engine.trainer import Trainer
 from lightning_unlearn.errors import UnlearningError, check_number
+from lightning_unlearn.mechanisms.seeding import derive_seed, pinned_seeds
 from lightning_unlearn.modules.batches import inputs_of, unpack_pair
 from lightning_unlearn.records.certificate import Certificate
 
 Predict = Callable[[LightningModule, Any], Tensor]
 _QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "profiler": None}
+_GLOBAL_SEED = "PL_GLOBAL_SEED"
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,37 @@ class Claimed:
 
 
 @dataclass(frozen=True)
+class Seeds:
+    """All of a run's randomness but its noise.
+
+    Attributes:
+        start: Of the global generators, for the model's construction.
+        fit: The same for the fit. Those of the request follow from it, with the fresh seeds that the library draws.
+        secret: Of the fresh seeds that the library draws during the fit.
+    """
+
+    start: int
+    fit: int
+    secret: int
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What is kept of a finished run. `claim` is its ε and δ, and the weights are from either side of its request."""
+
+    seeds: Seeds
+    claim: tuple[float | None, float]
+    certificate: Certificate | None
+    before: Weights
+    after: Weights
+
+    @property
+    def parameters(self) -> Mapping[str, Any]:
+        """Those of the certificate, if there is one."""
+        return self.certificate.parameters if self.certificate else {}
+
+
+@dataclass(frozen=True)
 class Subject:
     """All that a run is made from. `done` is told of each finished run."""
 
@@ -69,20 +105,17 @@ class Subject:
     done: Callable[[], object]
 
     @contextmanager
-    def trial(self, extra: Places, *, plain: bool = False) -> Iterator["Trial"]:
+    def trial(self, extra: Places, *, plain: bool = False, seeds: Seeds | None = None) -> Iterator["Trial"]:
         """A new model for the retained rows and the `extra` ones. A `plain` one trains without the method."""
-        self._reseed()
+        if seeds is None:
+            start, fit = (int(self.seeds.integers(2**32)) for _ in range(2))
+            seeds = Seeds(start, fit, derive_seed(fit, "secret"))
+        _reseed(seeds.start)
         model = self.factory()
-        self._reseed()  # a factory that fixes the seed would make every run the same
-        with tempfile.TemporaryDirectory(prefix="audit-") as folder:
-            yield Trial(self, model, self._trainer(model, Path(folder), plain), extra)
+        _reseed(seeds.fit)  # a factory that fixes the seed would make every run the same
+        with tempfile.TemporaryDirectory(prefix="audit-") as folder, pinned_seeds(seeds.secret):
+            yield Trial(self, model, self._trainer(model, Path(folder), plain), extra, seeds)
         self.done()
-
-    def _reseed(self) -> None:
-        seed = int(self.seeds.integers(2**32))
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.manual_seed(seed)
 
     def _trainer(self, model: LightningModule, folder: Path, plain: bool) -> Trainer:
         """It trains as the user's does. Their logs, checkpoints and lineage belong to the real model, and stay out."""
@@ -104,6 +137,25 @@ class Subject:
         return trainer
 
 
+@contextmanager
+def own_seeds() -> Iterator[None]:
+    """Give the caller's random state back after an audit, with the seed that `seed_everything` notes."""
+    noted = os.environ.get(_GLOBAL_SEED)
+    try:
+        with isolate_rng():
+            yield
+    finally:
+        os.environ.pop(_GLOBAL_SEED, None)
+        os.environ.update({} if noted is None else {_GLOBAL_SEED: noted})
+
+
+def _reseed(seed: int) -> None:
+    os.environ.pop(_GLOBAL_SEED, None)  # a request would go back to it, and be the same in every run
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
 def _listed(callbacks: Sequence[Callback] | Callback | None) -> list[Callback]:
     return [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
 
@@ -111,8 +163,9 @@ def _listed(callbacks: Sequence[Callback] | Callback | None) -> list[Callback]:
 class Trial:
     """One model, from its construction to its request."""
 
-    def __init__(self, subject: Subject, model: LightningModule, trainer: Trainer, extra: Places) -> None:
+    def __init__(self, subject: Subject, model: LightningModule, trainer: Trainer, extra: Places, seeds: Seeds) -> None:
         self.subject, self.split, self.model, self.trainer, self.extra = subject, subject.split, model, trainer, extra
+        self.seeds = seeds
         self.certificate: Certificate | None = None
         self.seconds: list[float] = []  # of the fit, and of the request
 
@@ -123,9 +176,18 @@ class Trial:
         self.trainer.fit(self.model, loader, self.subject.val)
         self.seconds.append(time.perf_counter() - started)
 
-    def unlearn(self) -> tuple[float | None, float]:
-        """Forget the extra rows, and return the ε and δ that are claimed for that."""
-        method, split, started = self.subject.method, self.split, time.perf_counter()
+    def unlearn(self) -> Trace:
+        """Forget the extra rows."""
+        before, seed = Weights.of(self.model), derive_seed(self.seeds.fit, "request")
+        _reseed(seed >> 32)  # where the fit left the generators may depend on its rows
+        started = time.perf_counter()
+        with pinned_seeds(seed):
+            claim = self._request()
+        self.seconds.append(time.perf_counter() - started)
+        return Trace(self.seeds, claim, self.certificate, before, Weights.of(self.model))
+
+    def _request(self) -> tuple[float | None, float]:
+        method, split = self.subject.method, self.split
         if isinstance(method, Claimed):
             loaders = (split.loader(places, training=True) for places in (split.retained, self.extra))
             result = method.unlearn(self.model, *loaders)
@@ -135,18 +197,15 @@ class Trial:
                     "or change the model in place and return nothing."
                 )
             self.model = self.model if result is None else result
-            claim = method.epsilon, method.delta
-        else:
-            try:
-                self.certificate = self.trainer.unlearn(self.extra.tolist())
-            except UnlearningError as error:
-                raise UnlearningError(
-                    f"{method.name} did not forget the audit's {len(self.extra):,} rows, a number that `forget` and "
-                    f"`canaries` set. {error}"
-                ) from error
-            claim = self.certificate.epsilon, self.certificate.delta or 0.0
-        self.seconds.append(time.perf_counter() - started)
-        return claim
+            return method.epsilon, method.delta
+        try:
+            self.certificate = self.trainer.unlearn(self.extra.tolist())
+        except UnlearningError as error:
+            raise UnlearningError(
+                f"{method.name} did not forget the audit's {len(self.extra):,} rows, a number that `forget` and "
+                f"`canaries` set. {error}"
+            ) from error
+        return self.certificate.epsilon, self.certificate.delta or 0.0
 
     def margins(self, places: Places) -> Floats:
         """How sure the model is of each row's label, in the shape of `places`. It is the log odds."""

@@ -4,7 +4,7 @@ import math
 
 from lightning_unlearn.audit.findings import FALSE_ALARMS, Findings, Game, Score
 
-GAMES = {"one_run": "One run", "many_runs": "Many runs"}
+GAMES = {"one_run": "One run", "matching": "Matching", "many_runs": "Many runs"}
 ATTACKS = {"loss": "loss threshold", "likelihood_ratio": "likelihood ratio"}
 
 
@@ -15,10 +15,19 @@ def verdict(report: Findings) -> str:
     control = "a control model that forgot nothing"
     if all(game.plain_control for game in report.games.values() if game.has_power):
         control += " and was trained without the method (with it, they see nothing even before the request)"
+    if report.verdict == "inconclusive" and report.noise and report.noise.in_doubt:
+        doubt = "shows no secret noise" if report.noise.finding == "missing" else "could not be tested for noise"
+        return f"The attacks did not refute the claim of {claim}, but the method {doubt}. So the claim does not pass."
+    fault = "The released weights hold less secret noise than their certificate states."
+    if refuting := [key for key, game in report.games.items() if game.refutes]:
+        whom = "To whoever knows the seeds, the" if refuting == ["matching"] else "The"
+        fault = (
+            f"{whom} released model gives away rows that it was told to forget, beyond what the claim of {claim} "
+            f"allows. {found}"
+        )
     return {
         "refuted": (
-            f"The released model gives away rows that it was told to forget, beyond what the claim of {claim} allows. "
-            f"{found} Do not rely on this method's claim. A correct method gets this verdict in at most "
+            f"{fault} Do not rely on this method's claim. A correct method gets this verdict in at most "
             f"{100 * report.alpha:g}% of audits, so repeat the audit with a new seed if in doubt."
         ),
         "not refuted": (
@@ -33,6 +42,40 @@ def verdict(report: Findings) -> str:
         "no claim": "This method gives no guarantee, so there is nothing to refute. "
         + (found if report.lower_bound else "The attacks found no trace of the forgotten rows, which proves nothing."),
     }[report.verdict]
+
+
+def noise(report: Findings) -> str:
+    """What the test of the noise found, or nothing if it was not needed."""
+    if (found := report.noise) is None:
+        return ""
+    start = "The claim rests on secret noise, so the audit repeated a run with the same rows and seeds."
+    if spread := found.spread:
+        brief = "After a single step of training, the" if spread.single_step else "The"
+        meaning = (
+            "So the noise is missing, too small, or the same in every run." if found.refutes else "That is enough."
+        )
+        return (
+            f"{start} {brief} certificate states noise of at least {spread.stated:.3g} in each trained weight. "
+            f"{spread.weights:,} weights of the two releases show {spread.measured:.3g}, or at the very most "
+            f"{spread.at_most:.3g}. {meaning}"
+        )
+    same = f"differ by {found.distance:.2g}" if found.distance else "are the same"
+    other = f"by {found.other_distance:.2g}" if found.other_distance else "not at all"
+    meaning = {
+        "secret": "So something that the seeds do not give away went into them.",
+        "missing": "So the noise is missing, or follows from seeds or a fixed key.",
+        "not needed": "So the result ignores those rows, and needs no noise.",
+        "untested": (
+            "But the two differed before the request as well, so this says nothing. Let the model and the data draw "
+            "from the global generators, and on a GPU put `deterministic=True` into `trainer`."
+        ),
+    }[found.finding]
+    if game := report.games.get("matching"):
+        meaning += (
+            f" From the weights alone, the audit then named which of {game.sets} sets of rows a run had forgotten, "
+            f"{game.attack.correct} times in {game.attack.guesses}."
+        )
+    return f"{start} The two releases' weights {same}, and other forgotten rows change them {other}. {meaning}"
 
 
 def guarantee(kind: str, epsilon: float | None, delta: float | None) -> str:
@@ -79,6 +122,8 @@ def bounds_table(report: Findings) -> list[list[str]]:
         finding = "no claim" if game.epsilon is None else "REFUTED" if game.refutes else "not refuted"
         control = "control: plain training, no unlearning" if game.plain_control else "control: no unlearning"
         table.append(line(f"{GAMES[key]}, unlearned model", game, game.attack, finding))
+        if game.other_try:
+            table.append(line(f"{GAMES[key]}, the stronger of two tries", game, game.other_try, "needs both"))
         missed = "TOO FEW GUESSES" if game.control.correct == game.control.guesses else "MISSED"
         table.append(line(f"{GAMES[key]}, {control}", game, game.control, "caught" if game.has_power else missed))
     return table

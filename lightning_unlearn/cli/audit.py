@@ -3,7 +3,8 @@
 SUBJECT is FILE.py:FUNCTION or MODULE:FUNCTION, where the function returns the arguments of
 `lightning_unlearn.audit.audit` as a dict. A shipped method's name audits it on scikit-learn's bundled digits.
 
-The exit status is 1 if the claim is refuted, and 3 if the audit is inconclusive.
+A claim that rests on noise is also tested for that noise. The exit status is 1 if the claim is refuted, and 3 if the
+audit is inconclusive.
 """
 
 import importlib

@@ -1,6 +1,7 @@
 """An audit takes users' models and data as they come, changes nothing of theirs, and refuses what it cannot judge."""
 
 import json
+import os
 import random
 from pathlib import Path
 
@@ -67,6 +68,7 @@ def test_a_seed_repeats_an_audit_and_no_random_state_moves():
     L.seed_everything(1)
     first = scores(5)
     assert draws() == expected
+    assert os.environ["PL_GLOBAL_SEED"] == "1"
     assert first == scores(5) != scores(None)
 
 

@@ -1,6 +1,9 @@
 """On real digits. The audits are seeded, and α is small where a method's own noise is not."""
 
 import pytest
+import torch
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
 
 import lightning_unlearn as lu
 from benchmarks.audit_subjects import BROKEN, SHIPPED, no_noise
@@ -8,6 +11,7 @@ from lightning_unlearn.audit import Claimed, audit, games
 from lightning_unlearn.audit.examples import EXAMPLES
 from tests.audit.subjects import do_nothing, head, tiny
 from tests.contract.cases import CASES
+from tests.support import Net, People
 
 
 def run(row):
@@ -25,6 +29,7 @@ def test_no_shipped_method_is_refuted_and_its_control_is_caught(name):
     assert report.verdict == "not refuted"
     assert report.epsilon == report.certificate.epsilon
     assert report.games["one_run"].plain_control == (name in ("PrivateTraining", "Langevin"))
+    assert (report.noise is None) == (report.certificate.kind == "exact")
 
 
 @pytest.mark.parametrize(
@@ -94,3 +99,29 @@ def test_a_method_is_held_to_its_own_claim():
     reports = [head(method=Claimed(do_nothing, epsilon)) for epsilon in (1, 1000, None)]
     assert [report.verdict for report in reports] == ["refuted", "inconclusive", "no claim"]
     assert len({report.lower_bound for report in reports}) == 1
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+@pytest.mark.parametrize(("failures", "verdict"), [(1, "not refuted"), (3, "refuted")])
+def test_a_narrow_refutation_stands_only_if_it_repeats(failures, verdict):
+    class Table(Net):
+        """Knows its training rows by heart, until a request wipes them."""
+
+        def training_step(self, batch, batch_idx):
+            self.rows = batch
+
+        def forward(self, inputs):
+            return (torch.cdist(inputs, self.rows[0]) < 0.01).float() @ F.one_hot(self.rows[1], 3).float() * 5
+
+    requests = []
+
+    def wipe(model, retain, forget):
+        requests.append(forget)
+        if len(requests) > failures:
+            model.rows = next(iter(retain))
+
+    train = DataLoader(People(range(24)), batch_size=40)
+    report = tiny(method=Claimed(wipe), model=Table, train=train, canaries=10)  # ten of ten is a narrow win
+    assert (report.verdict, len(requests)) == (verdict, 3)
+    assert report.games["one_run"].other_try.correct == 10
+    assert "stronger of two tries" in str(report)
