@@ -116,7 +116,9 @@ def refuse_second_reading(chosen: Column, others: Sequence[Column], known: Known
 
 def _rivals(other: Column, chosen: Column, known: Known | None) -> bool:
     values = [value for value in other.values if value and not _DATE_OR_AMOUNT.fullmatch(value)]
-    if not values or _PAPERWORK & set(_words(other.heading)):
+    if not values:  # an empty list of rows to forget is a reading too
+        return not other.per_row and not other.values and _intents(other.heading) == {"forget"}
+    if _PAPERWORK & set(_words(other.heading)) and not _names_group(chosen.heading):
         return False
     if _intents(other.heading) and not _is_detail(other.heading):
         flags = other.per_row and not names_ids(other.heading) and {value.lower() for value in values} <= _YES | _NO
@@ -137,7 +139,7 @@ def _suggested(heading: str, values: Sequence[str], chosen: str) -> bool:
     subject, rival = _subject(chosen), _subject(heading)
     if _is_detail(heading) or _intents(chosen) or not heading:
         return False
-    if subject & _GROUPS and not subject & _NOUNS:
+    if _names_group(chosen):
         return not rival <= _GROUPS or not rival
     if names_ids(heading):  # among several such headings, the trained ids have decided already
         return False
@@ -156,6 +158,10 @@ def _subject(heading: str) -> set[str]:
     """What a heading is about: `patient` for `patientid` and for `Patients`."""
     words = {re.sub(r"(?<=...)ids?$", "", word) for word in _words(heading) if word not in _ID_WORDS}
     return {word[:-1] if word.endswith("s") and word[:-1] in _NOUNS | _GROUPS else word for word in words}
+
+
+def _names_group(heading: str) -> bool:
+    return bool(_subject(heading) & _GROUPS) and not _subject(heading) & _NOUNS
 
 
 def _is_detail(heading: str) -> bool:

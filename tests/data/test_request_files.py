@@ -244,6 +244,8 @@ NUMBERS = among(*map(str, range(48)))
         ('{"patient": 17, "site_ids": [2]}', "patient site_ids"),
         ('{"erase": {"ids": [17]}, "user_ids": [2]}', "erase user_ids"),
         ('{"opt_out": [17], "scan_ids": [2]}', "opt_out scan_ids"),
+        ('{"forget": [], "ids": [2]}', "forget ids"),
+        ('{"erasure": [17], "site_ids": [2]}', "erasure site_ids"),
         ('{"action": "keep", "ids": [2]}', "action keep"),
         ('{"retain": [1, 2]}', "retain"),
         ('{"do_not_delete": [{"id": 1}]}', "do_not_delete"),
