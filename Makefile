@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= $(firstword $(wildcard /usr/share/datasets/fashion-mnist) data)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint mutants bench
 .DEFAULT_GOAL := demo
 
 .venv/installed: pyproject.toml Makefile
@@ -23,6 +23,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+mutants: .venv/installed
+	$(BIN)/python -m tools.mutants $(MUTANTS)
 
 bench: .venv/installed
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
