@@ -40,6 +40,11 @@ def test_a_stored_folder_serves_another_request(certificate):
     assert main(["history", "lineage"]) == 0
 
 
+def test_another_model_is_rejected(certificate):
+    with pytest.raises(UnlearningError, match="digest differs"):
+        certificate.verify(Net(width=4, norm=True))
+
+
 def test_it_is_frozen_and_round_trips(certificate):
     certificate.save("copy.json")
     assert Certificate.load("copy.json") == certificate

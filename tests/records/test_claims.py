@@ -8,12 +8,14 @@ import pytest
 
 import lightning_unlearn as lu
 from lightning_unlearn.accounting.bounds import all_bounds
+from lightning_unlearn.accounting.gaussian import mu_for
 from lightning_unlearn.records.claims import issued_name
 
 STORED = sorted((Path(__file__).parents[1] / "fixtures" / "certificates-format-1").glob("*.json"))
 NAMES = [path.stem for path in STORED]
 SHIPPED = {method for bound in all_bounds().values() for method in bound.METHODS}
 EXACT = {"kind": "exact", "epsilon": 0.0, "delta": 0.0}
+EMPIRICAL = {"kind": "empirical", "epsilon": None, "delta": None}
 GONE = object()
 
 
@@ -224,3 +226,27 @@ def test_no_value_in_any_place_gives_a_traceback(name):
         passed |= {key for key, value in edit.items() if value != whole[key]}
     free_text = {"request_id", "reference", "assumptions", "leftovers"}
     assert passed <= free_text | {"previous", "parameters", "num_forgotten", "num_retained"}
+
+
+def test_the_kind_must_be_the_bounds_own():
+    rejected(replace(stored("certified_removal-1"), kind="certified"), "its bound is 'conditional'")
+
+
+def test_a_subclass_is_held_to_its_bases_arithmetic_and_another_method_is_not():
+    for name in ("sampled_langevin-2", "private-2"):
+        subclass = replace(current(name), method="Mine")
+        subclass.verify()
+        rejected(edited(subclass, noise_scale=9.0), "against")
+        replace(edited(subclass, noise_scale=9.0), reference="My own.").verify()
+    replace(edited(current("private-1"), bound="empirical"), method="Mine", **EMPIRICAL).verify()
+
+
+def test_settings_at_their_edges_are_no_contradiction():
+    private, noisy = current("private-1"), current("gradient_clipping-1")
+    edited(private, grad_clip=3.0, noise_scale=3 * private.parameters["noise_scale"]).verify()
+    edited(noisy, surviving_signal=mu_for(1.0, 1e-5) / 2).verify()  # a model of one weight
+    idle = dict.fromkeys(("sensitivity_before", "sensitivity_after", "target", "steps", "lr"), 0)
+    edited(current("ferrari-1"), **idle, target_reached=True).verify()
+    edited(current("bayes-1"), var_smoothing=0.0).verify()
+    edited(current("ridge-1"), weight_decay="auto").verify()
+    replace(current("ridge-1"), num_retained=1).verify()
