@@ -9,7 +9,7 @@ from lightning_unlearn.accounting import GradientClipping, RenyiAccountant, Samp
 from lightning_unlearn.accounting.bounds import descent_steps, newton_step, tolerance
 from lightning_unlearn.accounting.langevin import DecayingRenyi, head_chain
 from lightning_unlearn.accounting.losses import LOSSES
-from lightning_unlearn.accounting.sampled import epoch_steps, snapshot_steps
+from lightning_unlearn.accounting.sampled import _Mixture, epoch_steps, snapshot_steps
 from lightning_unlearn.accounting.stretches import as_stretches, forgotten_in, head
 from tests.accounting.oracles import exact_mu
 
@@ -109,3 +109,16 @@ def test_epsilon_is_still_what_stored_certificates_state(rate, stretches, sigma,
     """Release 0.1.0 computed these. Another grid would be as sound, but `verify` would reject what was issued."""
     found = SampledGaussian(rate, stretches).epsilon(delta=delta, noise_multiplier=sigma)
     assert found == pytest.approx(issued, rel=5e-7)
+
+
+def test_the_tails_that_are_cut_off_count_as_failures():
+    mixture = _Mixture.of(0.05, 40, 2.0, tail=1e-3)
+    assert mixture.dropped > 0
+    for direction in mixture.losses(0.05):
+        assert direction.masses.sum() + direction.infinite == pytest.approx(1, abs=1e-9)
+
+
+def test_float32_settings_are_accounted_in_float64():
+    settings = np.float32([0.3, 0.7, 0.1, 0.9])
+    found = GradientClipping(*settings).sensitivity(13)
+    assert float(found) == GradientClipping(*settings.tolist()).sensitivity(13)

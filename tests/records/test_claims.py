@@ -94,7 +94,7 @@ def test_each_marking_parameter_is_needed_and_no_other_bounds_is_allowed(name):
         *(("replayed_langevin-1", counts) for counts in [(1, 0), (0, 1)]),
         *((name, counts) for name in ("newton_step-1", "descent_steps-1") for counts in [(1, 0), (-1, 0), (1, -1)]),
         *(("newton_step-2", counts) for counts in [(0, 1), (0, -2)]),
-        *(("ridge-1", counts) for counts in [(-2, 0), (0, -46)]),
+        *(("retrain-1", counts) for counts in [(-2, 0), (0, -46)]),
         ("subclass-1", (1, -1)),
         ("ferrari-1", (1, -1)),
     ],
@@ -250,3 +250,9 @@ def test_settings_at_their_edges_are_no_contradiction():
     edited(current("bayes-1"), var_smoothing=0.0).verify()
     edited(current("ridge-1"), weight_decay="auto").verify()
     replace(current("ridge-1"), num_retained=1).verify()
+
+
+def test_an_unknown_bound_is_named_and_nan_is_not_read():
+    rejected(edited(stored("ridge-1"), bound="newer"), "knows no bound named 'newer'")
+    with pytest.raises(lu.UnlearningError, match="not a whole certificate"):
+        lu.Certificate.from_json(stored("ridge-1").to_json().replace("0.01", "NaN"))

@@ -41,7 +41,8 @@ class Campaign:
         self.planter, self.runner = Planter(package), Runner()
         session.config.pluginmanager.register(self.runner)
         self.items = {item.nodeid: item for item in session.items}
-        self.digests = {path: _digest([path.read_text("utf-8")]) for path in {item.path for item in session.items}}
+        self.texts = {path: path.read_text("utf-8") for path in sorted({item.path for item in session.items})}
+        self.digests = {path: _digest([text]) for path, text in self.texts.items()}
         self.seconds: dict[str, float] = {}
         self.reaching: dict[object, set[str]] = defaultdict(set)  # by statement, and by file for its constants
         self.kills: dict[object, Counter[str]] = defaultdict(Counter)
@@ -90,8 +91,7 @@ class Campaign:
         verdict = Verdict(**self.cache.get(key, {}))
         if verdict.killer not in self.seconds:
             verdict.killer = None
-            reaching = self.reaching[source if fault.statement in source.tree.body else fault.statement]
-            order = sorted(reaching, key=lambda name: (self._cost(name, fault), name))
+            order = sorted(self._reaching(fault), key=lambda name: (self._cost(name, fault), name))
             done = {name for name in order if self._stamp(name) in verdict.passed}
             starts = accumulate((self.seconds[name] for name in order), initial=0)
             due = [name for name, start in zip(order, starts, strict=False) if start < patience and name not in done]
@@ -106,6 +106,13 @@ class Campaign:
             self.kills[source, fault.place][verdict.killer] += 1
             self.kills[source][verdict.killer] += 1
         return verdict
+
+    def _reaching(self, fault: Fault) -> set[str]:
+        if fault.statement not in fault.source.tree.body:
+            return self.reaching[fault.statement]
+        # A constant counts for the tests that run any of its file, and for those that name it.
+        naming = {path for path, text in self.texts.items() if fault.place in text}
+        return self.reaching[fault.source] | {name for name in self.seconds if self.items[name].path in naming}
 
     def _cost(self, name: str, fault: Fault) -> float:
         """A test's seconds for each chance to kill, which is judged by its name and by what it has killed nearby."""
