@@ -37,7 +37,8 @@ class Planter:
         filename = str(fault.source.path.resolve())
         (home,) = {id(module): vars(module) for module in self.modules if module.__file__ == filename}.values()
         old = home[fault.place]
-        users = [vars(module) for module in self.modules if vars(module).get(fault.place) is old]
+        tests = [module for name, module in sys.modules.items() if name.startswith("tests.")]
+        users = [vars(module) for module in (*self.modules, *tests) if vars(module).get(fault.place) is old]
         exec(compile(ast.fix_missing_locations(ast.Module([fault.statement], [])), filename, "exec"), home)
         for names in users:
             names[fault.place] = home[fault.place]
