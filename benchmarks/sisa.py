@@ -1,7 +1,8 @@
 """SISA beside Retrain of one model, on Fashion-MNIST with a small CNN, in one process.
 
-python -m benchmarks.sisa --data FOLDER [single] [shards] [sizes]
+python -m benchmarks.sisa --data FOLDER [tune] [single] [shards] [sizes]
 
+Each side's batch size and rate are chosen first, on rows held out of the training set. `tune` stops there.
 Every measurement is saved in --results at once, and is not made again. The plot is drawn beside that file.
 """
 
@@ -12,6 +13,7 @@ import tempfile
 import time
 import warnings
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -28,6 +30,8 @@ from recipes.datasets import fashion_mnist
 from recipes.small_cnn import SmallCNN, accuracy
 
 SHARDS, SLICES = 8, 4
+SIDES = {"Retrain": None, "SISA": SHARDS}
+BATCH_SIZES, RATES = (64, 128), (0.005, 0.015)
 SEEDS = (0, 1, 2)
 OTHER_SHARDS = (4, 16, 32)
 REPEATS = {5: 2, 30: 1, 300: 1}  # by request size: the cost of a small request varies most
@@ -37,14 +41,15 @@ QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", 
 class Side:
     """A model whose requests are timed from the call to the certificate: SISA's, or without `shards`, Retrain's."""
 
-    def __init__(self, arguments, data, shards=None, seed=0):
+    def __init__(self, arguments, data, shards=None, seed=0, setting=None):
         L.seed_everything(seed, verbose=False)
-        folder, member = tempfile.mkdtemp(dir=arguments.scratch), partial(SmallCNN, arguments.width, arguments.lr)
+        batch_size, lr = setting or arguments.chosen["SISA" if shards else "Retrain"]
+        folder, member = tempfile.mkdtemp(dir=arguments.scratch), partial(SmallCNN, arguments.width, lr)
         self.model = ShardedModule(member, shards) if shards else member()
         method = SISA(slices=SLICES, seed=seed, dirpath=folder) if shards else Retrain(dirpath=folder)
         self.trainer = L.Trainer(max_epochs=arguments.epochs, devices=1, callbacks=[method], **QUIET)
         train, self.test = data
-        self.loader = DataLoader(train, arguments.batch_size, shuffle=True)
+        self.loader = DataLoader(train, batch_size, shuffle=True)
         self.left = np.random.default_rng(seed).permutation(len(train))
         self.places = np.stack(place(as_ids(np.arange(len(train))), shards or 1, SLICES, seed), 1)
         if shards:  # Retrain discards the weights, so it can as well adopt an untrained model
@@ -60,6 +65,33 @@ class Side:
 
     def result(self, seconds):
         return {"seconds": seconds, "accuracy": accuracy(self.model, self.test)}
+
+
+def trial(arguments, data, shards, setting):
+    """The accuracies of one setting, trained without a random sixth of the training rows."""
+    order = np.random.default_rng(0).permutation(len(data[0])).tolist()
+    validation, train = Subset(data[0], order[: len(order) // 6]), Subset(data[0], order[len(order) // 6 :])
+    side = Side(arguments, (train, None), shards, setting=setting)
+    if not shards:
+        side.trainer.fit(side.model, side.loader)
+    return {"validation": accuracy(side.model, validation), "test": accuracy(side.model, data[1])}
+
+
+def choose(arguments, data, results, save):
+    """For each side, the batch size and rate with the best validation accuracy."""
+    chosen = {}
+    for name, shards in SIDES.items():
+        trials = {}
+        for setting in product(arguments.batch_size, arguments.lr):
+            label = "{}, batch size {}, rate {}".format(name, *setting)
+            if label not in results:
+                results[label] = trial(arguments, data, shards, setting)
+                save()
+            trials[setting] = results[label]
+            print(f"{label}: {trials[setting]['validation']:.2f}% on validation", flush=True)
+        chosen[name] = best = max((scores["validation"], setting) for setting, scores in trials.items())[1]
+        print(f"{name} takes {best}, which scores {trials[best]['test']:.2f}% on the test set")
+    return chosen
 
 
 def measurements(arguments, data):
@@ -83,6 +115,7 @@ def measurements(arguments, data):
     for seed in SEEDS:  # in turns, so that a drift in the machine's speed hits both
         single |= {f"retrain {seed}": partial(retrain, seed), f"single {seed}": partial(one_row, SHARDS, seed, SHARDS)}
     return {
+        "tune": {},
         "single": single,
         "shards": {f"shards {count}": partial(one_row, count, 0, SLICES) for count in OTHER_SHARDS},
         "sizes": {f"sizes {size}": partial(many_rows, size) for size in REPEATS},
@@ -133,13 +166,13 @@ def report(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", metavar="PART", help="single, shards or sizes; by default all")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="tune, single, shards or sizes; by default all")
     parser.add_argument("--data", default="data", help="the folder of Fashion-MNIST's files")
     parser.add_argument("--results", type=Path, default="checkpoints/sisa.json", help="delete it to measure again")
     parser.add_argument("--width", type=int, default=8, help="the channels of the first layer")
-    parser.add_argument("--lr", type=float, default=0.015, help="the peak learning rate")
+    parser.add_argument("--lr", type=float, nargs="+", default=RATES, help="peak learning rates to choose among")
     parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--batch-size", type=int, nargs="+", default=BATCH_SIZES, help="sizes to choose among")
     parser.add_argument("--rows", type=int, help="use only this many, for a quick look")
     arguments = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
@@ -150,18 +183,23 @@ def main():
     if unknown := set(arguments.parts) - parts.keys():
         parser.error(f"unknown parts: {sorted(unknown)}")
 
-    settings = ", ".join(f"{name} {vars(arguments)[name]}" for name in ("width", "lr", "epochs", "batch_size", "rows"))
+    settings = ", ".join(f"{name} {vars(arguments)[name]}" for name in ("width", "epochs", "rows"))
     stored = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}
-    results = stored.setdefault(settings, {})
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     print(f"{settings}, {torch.get_num_threads()} threads")
+
+    def save():
+        arguments.results.write_text(json.dumps(stored, indent=1))
+
     with tempfile.TemporaryDirectory() as arguments.scratch:
+        arguments.chosen = choose(arguments, data, stored.setdefault(settings, {}), save)
+        results = stored.setdefault(f"{settings}, {arguments.chosen}", {})
         for shards in (None, 1):  # neither side pays for torch's first calls
             Side(arguments, [Subset(data[0], range(256)), None], shards).forget()
         for part in arguments.parts or parts:
             for name in [name for name in parts[part] if name not in results]:
                 results[name] = parts[part][name]()
-                arguments.results.write_text(json.dumps(stored, indent=1))
+                save()
                 print("{}: {:.2f} s a request, accuracy {:.2f}".format(name, *mean(results, [name])), flush=True)
     if "single 0" in results:
         report(results, arguments.results.with_suffix(".png"))
