@@ -16,7 +16,7 @@ from lightning_unlearn.store.checkpoints import Stamp, set_stamp
 from lightning_unlearn.store.state import named_state, named_tensors
 
 AGGREGATES = ("probabilities", "vote", "mean")
-_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 class ShardedModule(LightningModule):
@@ -82,7 +82,7 @@ class ShardedModule(LightningModule):
             raise ValueError(problem)
         self.members = nn.ModuleList(members[: self.shards])
         self.register_buffer("active", torch.zeros(self.shards, dtype=torch.bool))
-        for hook in _BATCH_HOOKS:  # such as normalising on the device
+        for hook in BATCH_HOOKS:  # such as normalising on the device
             if is_overridden(hook, members[0]) and not is_overridden(hook, self):
                 setattr(self, hook, getattr(members[0], hook))
         self.train()
@@ -101,6 +101,17 @@ class ShardedModule(LightningModule):
         """The tensors that never see the data: the backbone's, and the frozen ones that the members share."""
         shared = [f"members.{shard}.{name}" for shard in range(self.shards) for name in self.shared]
         return [name for name in named_state(self) if name.startswith("backbone.")] + shared
+
+    def shared_parameters(self) -> set[str]:
+        """The frozen parameters that the members share, by their names in a member."""
+        tensors = named_tensors(self.members[0])
+        return {name for name in self.shared if isinstance(tensors[name], nn.Parameter)}
+
+    def fixed_names(self) -> list[str]:
+        """The public tensors but for the members' shared buffers, which follow the factory if they are fitted again."""
+        buffers = set(self.shared) - self.shared_parameters()
+        names = self.public_names()
+        return [name for name in names if name.startswith("backbone.") or name.split(".", 2)[2] not in buffers]
 
     def own_state(self, member: nn.Module) -> dict[str, Any]:
         """A member's parameters, buffers and extra state, less what the members share."""

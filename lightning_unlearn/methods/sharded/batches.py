@@ -1,6 +1,7 @@
 """Batches, augmentation included, that depend on nothing but a seed and the rows."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from functools import cached_property
 from itertools import count, islice
 from typing import Any
 
@@ -10,7 +11,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_unlearn.data.ids import Indices
 from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.mechanisms.generators import reseed, reseeded
 from lightning_unlearn.mechanisms.seeding import derive_seed, seed_host, seeded
+from lightning_unlearn.methods.sharded.user_code import UserCode
 from lightning_unlearn.store.state import digest
 
 _WORKER_SETTINGS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
@@ -20,14 +23,14 @@ class SeededBatches:
     """Full batches, cut from one shuffle of the rows after another. Each iteration serves the next `per_epoch`.
 
     Every batch is read under a seed of its own, and every step starts from another. So it does not matter which
-    worker reads a batch, or how many there are.
+    worker reads a batch, or how many there are. A step's seed reaches the member's own `generators` too.
     """
 
-    def __init__(self, rows: Rows, batch_size: int, per_epoch: int, seed: int) -> None:
+    def __init__(self, rows: Rows, batch_size: int, per_epoch: int, seed: int, generators: list[Any]) -> None:
         self.dataset = rows.dataset
         self.batch_size = batch_size
         self._per_epoch = per_epoch
-        self._stream = _stream(rows, batch_size, seed)
+        self._stream = _stream(rows, batch_size, seed, generators)
 
     def __len__(self) -> int:
         return self._per_epoch
@@ -40,34 +43,52 @@ class SeededBatches:
         self._stream.close()
 
 
-def reads_repeatably(rows: Rows) -> bool:
-    """Whether a few rows come out the same twice. They do not if the data set keeps a generator of its own."""
-    indices = np.resize(rows.indices, min(rows.batch_size or 1, 16))
-    workers = min(rows.source.num_workers, 1)  # some data sets work nowhere but in a worker
-    with seeded(0):
-        loader = _loader(rows, [(0, indices)] * 2, 0, _worker_settings(rows) | {"num_workers": workers})
-        first, second = map(digest, loader)
-    return first == second
-
-
-class _Reader(Dataset[Any]):
+class Reader(Dataset[Any]):
     """Reads and collates one batch at a time."""
 
     def __init__(self, rows: Rows) -> None:
         self.dataset, self.collate, self.batched = rows.source.dataset, rows.source.collate_fn, bool(rows.batch_size)
 
     def __getitem__(self, order: tuple[int, Indices]) -> Any:
-        seed_host(order[0])
-        indices = order[1].tolist()
-        if not self.batched:
-            return self.collate(self.dataset[indices[0]])
-        read_many = getattr(self.dataset, "__getitems__", None)
-        return self.collate(read_many(indices) if read_many else [self.dataset[index] for index in indices])
+        self.seed(order[0])
+        items = self.items(order[1].tolist())
+        return self.collate(items if self.batched else items[0])
+
+    @cached_property
+    def generators(self) -> list[Any]:
+        """Those that the data set and the collation hold. Each worker finds its own, after its `worker_init_fn`."""
+        return UserCode([self.dataset, self.collate]).generators()
+
+    def seed(self, seed: int) -> None:
+        """Seed all that a read may draw from."""
+        seed_host(seed)
+        reseed(self.generators, seed)
+
+    def items(self, indices: list[int]) -> Any:
+        """Some rows, not yet collated."""
+        read_many = getattr(self.dataset, "__getitems__", None) if self.batched else None
+        return read_many(indices) if read_many else [self.dataset[index] for index in indices]
 
 
-def _stream(rows: Rows, batch_size: int, seed: int) -> Generator[Any]:
-    for step, batch in enumerate(_loader(rows, _orders(rows.indices, batch_size, seed), seed, _worker_settings(rows))):
-        seed_host(derive_seed(seed, "step", step))
+def read_through(reader: Reader, rows: Rows, orders: list[Any], keep: Callable[[Any], Any] = lambda x: x) -> list[Any]:
+    """What is kept of the reader's answer to each order. The caller's generators stay as they were."""
+    workers = min(rows.source.num_workers, len(orders))  # some data sets work nowhere but in a worker
+    with seeded(0), reseeded(Reader(rows).generators, 0):
+        return list(map(keep, _loader(reader, orders, 0, _worker_settings(rows) | {"num_workers": workers})))
+
+
+def reads_repeatably(rows: Rows) -> bool:
+    """Whether a few rows come out the same twice. They do not if the data set draws on the system's entropy."""
+    indices = np.resize(rows.indices, min(rows.batch_size or 1, 16))
+    first, second = read_through(Reader(rows), rows, [(0, indices)] * 2, digest)
+    return bool(first == second)
+
+
+def _stream(rows: Rows, batch_size: int, seed: int, generators: list[Any]) -> Generator[Any]:
+    orders = _orders(rows.indices, batch_size, seed)
+    for step, batch in enumerate(_loader(Reader(rows), orders, seed, _worker_settings(rows))):
+        seed_host(step_seed := derive_seed(seed, "step", step))
+        reseed(generators, step_seed)
         yield batch
 
 
@@ -85,9 +106,9 @@ def _worker_settings(rows: Rows) -> dict[str, Any]:
     return {name: getattr(rows.source, name) for name in _WORKER_SETTINGS} | {"worker_init_fn": rows.start_worker}
 
 
-def _loader(rows: Rows, orders: Any, seed: int, settings: dict[str, Any]) -> DataLoader[Any]:
+def _loader(reader: Reader, orders: Any, seed: int, settings: dict[str, Any]) -> DataLoader[Any]:
     generator = torch.Generator().manual_seed(seed)
-    return DataLoader(_Reader(rows), None, sampler=orders, collate_fn=_as_it_is, generator=generator, **settings)
+    return DataLoader(reader, None, sampler=orders, collate_fn=_as_it_is, generator=generator, **settings)
 
 
 def _as_it_is(batch: Any) -> Any:

@@ -1,6 +1,7 @@
 """All that SISA's stages depend on besides their rows. A fit records it, and every replay follows it."""
 
 import math
+import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,6 +11,26 @@ from lightning_unlearn._lightning.host import has_budget
 from lightning_unlearn.accounting.sharding import stage_steps
 from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.errors import UnlearningError
+
+_LABELS = {
+    "shapes": "the digest of the layers' shapes",
+    "precision": "the precision",
+    "optimizers": "the list of optimizers",
+    "backbone": "the digest of the backbone",
+    "public": "the digest of the backbone and the shared buffers",
+    r"hparam\.(.*)": r"the hyper-parameter `\1`",
+    r"group\.(\d+)\.(.*)": r"parameter group \1's `\2`",
+    r"scheduler\.(\d+)\.(.*)": r"scheduler \1's `\2`",
+}
+_FORMAT_1 = {
+    "the digest of the layers' shapes": "shapes",
+    "the precision": "precision",
+    "the list of optimizers": "optimizers",
+    "the digest of the backbone": "public",
+    r"the hyper-parameter `(.*)`": r"hparam.\1",
+    r"parameter group (\d+)'s `(.*)`": r"group.\1.\2",
+    r"scheduler (\d+)'s `(.*)`": r"scheduler.\1.\2",
+}
 
 
 @dataclass(frozen=True)
@@ -83,7 +104,7 @@ class Recipe:
         key: The root of every stage's key.
         layout: The arguments that place a row. They are fixed for a lineage.
         member: What can be seen of the members' code: layers, hyper-parameters, optimizers, precision, backbone.
-        start: The digest of the first member's seeded weights.
+        start: The digest of the first member's seeded weights, for as long as a stage of format 1 is in use.
         threads: On the CPU, their number changes how sums are rounded.
     """
 
@@ -91,14 +112,17 @@ class Recipe:
     layout: dict[str, Any]
     budget: Budget
     member: dict[str, Any]
-    start: str
+    start: str | None
     threads: int
 
     @classmethod
     def read(cls, state: dict[str, Any]) -> "Recipe | None":
         """The recipe in a lineage's state, if a fit has recorded one."""
         fields = state.get("recipe")
-        return cls(**fields | {"budget": Budget(**fields["budget"])}) if fields else None
+        if not fields:
+            return None
+        member = {_translated(name, _FORMAT_1): value for name, value in fields["member"].items()}
+        return cls(**fields | {"budget": Budget(**fields["budget"]), "member": member})
 
     def state(self) -> dict[str, Any]:
         """Plain data for the ledger."""
@@ -108,4 +132,9 @@ class Recipe:
 def changes(then: dict[str, Any], now: dict[str, Any]) -> str:
     """Describe the settings that differ. One that only one side has is passed over: releases of torch add them."""
     differing = [name for name in then if name in now and then[name] != now[name]]
-    return "; ".join(f"{name} was {then[name]!r:.40} and is now {now[name]!r:.40}" for name in differing[:5])
+    labels = {name: _translated(name, _LABELS) for name in differing[:5]}
+    return "; ".join(f"{label} was {then[name]!r:.40} and is now {now[name]!r:.40}" for name, label in labels.items())
+
+
+def _translated(name: str, table: dict[str, str]) -> str:
+    return next((found.expand(new) for old, new in table.items() if (found := re.fullmatch(old, name))), name)

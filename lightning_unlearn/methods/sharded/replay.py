@@ -2,7 +2,8 @@
 
 import multiprocessing
 import time
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,14 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from lightning_unlearn.engine.run import Run
-from lightning_unlearn.errors import UnlearningError
-from lightning_unlearn.methods.sharded.batches import reads_repeatably
+from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.methods.sharded.batches import Reader, reads_repeatably
+from lightning_unlearn.methods.sharded.members import not_finite
 from lightning_unlearn.methods.sharded.placement import Layout
+from lightning_unlearn.methods.sharded.platforms import Platform, caveats, platform_of
 from lightning_unlearn.methods.sharded.recipe import Recipe, Schedule
 from lightning_unlearn.methods.sharded.stages import Snapshot, Stage, Stages
+from lightning_unlearn.methods.sharded.survey import Finding, Survey
 from lightning_unlearn.methods.sharded.trainer import StageTrainer, kernels_repeat, repeatable_kernels
 from lightning_unlearn.modules.sharded import ShardedModule
 from lightning_unlearn.store.state import digest, write_state
@@ -38,46 +41,45 @@ class Replay:
         chains: Each shard's stages in order, from the first that has a row.
     """
 
-    def __init__(self, run: Run, recipe: Recipe, layout: Layout, start: str, threads: int | None) -> None:
+    def __init__(self, trainer: StageTrainer, recipe: Recipe, layout: Layout, start: str, threads: int | None) -> None:
         self.recipe = recipe
-        self._run, self._model, self._layout, self._start = run, sharded(run.model), layout, start
+        self._trainer, self._run, self._model = trainer, trainer.run, trainer.model
+        self._layout, self._start = layout, start
         self._threads = usable_threads(threads or recipe.threads)
-        self._files = Stages(run.lineage.state)
-        self._trainer = StageTrainer(run, self._model, recipe.budget, recipe.layout["seed"])
-        self._platforms: list[dict[str, Any]] = []
-        self._platform: dict[str, Any] | None = None
+        self._files = Stages(self._run.lineage.state)
+        self._findings: dict[int, Finding] = {}
+        self._holders: dict[int, int] = {}  # the rank whose member is at the end of each shard's chain
+        self._platforms: list[Platform] = []
+        self._platform: Platform | None = None
         self._done: list[Stage] = []
         self._logs: list[tuple[dict[str, float], int]] = []
         self._schedules: dict[Stage, Schedule] = {}
         self.chains = [self._chain(shard) for shard in range(self._model.shards)]
 
-    def run_missing_stages(self, prefix: str) -> dict[str, Any]:
-        """Bring every member to the end of its chain, on every rank. Returns the cost."""
+    def run_missing_stages(self, prefix: str, read_all: bool) -> dict[str, Any]:
+        """Bring every member to the end of its chain, on every rank. Returns the cost.
+
+        Without `read_all`, the rows of a shard that needs no replay are read only if another shard's have changed.
+        """
         ranks, model = self._run.ranks, self._model
-        owners = ranks.on_zero(self._deal)
-        turns = self._turns()
-
-        def own_shards(turn: int) -> None:
-            with repeatable_kernels(self._run.device, self._threads):
-                for shard, owner in enumerate(owners):
-                    if owner == ranks.rank and owner % turns == turn:
-                        self._finish(shard, prefix)
-
+        self._turns = self._count_turns()
+        self._survey(read_all)
+        owners = self._deal()
         home = model.active.device
         try:
             if model.backbone is not None:
                 model.backbone.to(self._run.device)
-            for turn in range(turns):
-                ranks.together(partial(own_shards, turn))
+            self._in_turns(owners, partial(self._finish, prefix=prefix))
         finally:
             model.to(home)  # a stage's teardown takes shared layers to the CPU
-        for shard, owner in enumerate(owners if ranks.size > 1 else ()):
+        for shard, owner in sorted((self._holders | owners).items()) if ranks.size > 1 else ():
             state = _on_host(model.own_state(model.members[shard])) if owner == ranks.rank else {}
             write_state(model.members[shard], ranks.broadcast(state, owner))
         model.active.copy_(torch.tensor([bool(chain) for chain in self.chains]))
 
         reports = ranks.gather((self._done, self._platforms, self._logs))
         self._platforms = [platform for _, platforms, _ in reports for platform in platforms]
+        self._platforms += [platform for found in self._findings.values() for platform in found.platforms]
         for metrics, step in (entry for _, _, logs in reports for entry in logs) if ranks.rank == 0 else ():
             self._log("", 0, metrics, step)
         done = [stage for stages, _, _ in reports for stage in stages]
@@ -90,35 +92,21 @@ class Replay:
 
     def caveats(self) -> list[str]:
         """Why a fresh fit might not give the very same bits, once the stages have run."""
-        sentences = []
-        if not all(platform["kernels repeat"] for platform in self._platforms):
-            sentences.append(
-                "Some stages ran on kernels that are not deterministic, so a fresh fit matches this model in "
-                "distribution, not bit for bit. `Trainer(deterministic=True)` selects deterministic ones."
-            )
-        if not all(platform["batches repeat"] for platform in self._platforms):
-            sentences.append(
-                "The data set gives different batches under the same seed, so a fresh fit does not match this model "
-                "bit for bit. Its randomness is taken to be independent of the forgotten rows."
-            )
-        names = (
-            "device",
-            "number of threads",
-            "use of loader workers",
-            "matmul precision",
-            "release of torch",
-            "seeded start",
-        )
-        if mixed := [name for name in names if len({p[name] for p in self._platforms if name in p}) > 1]:
-            sentences.append(
-                f"The stages did not all run with the same {' and '.join(mixed)}, so a fresh fit does not match this "
-                "model bit for bit. None of them saw a forgotten row."
-            )
-        return sentences
+        return caveats(self._platforms)
+
+    def unread(self) -> list[int]:
+        """The shards whose rows this run has not compared, in full, with what their stages were trained on."""
+        read = {shard for shard, found in self._findings.items() if found.contents and found.contents.whole}
+        read -= set(self.unrecorded())
+        return [shard for shard, chain in enumerate(self.chains) if chain and shard not in read]
+
+    def unrecorded(self) -> list[int]:
+        """The shards that go back to a stage of format 1."""
+        return [shard for shard, found in self._findings.items() if any("unrecorded" in p for p in found.platforms)]
 
     def threads_used(self) -> int | None:
         """The number of threads that a fresh fit needs for the same bits, if all stages ran on the CPU with one."""
-        counts = {platform["number of threads"] for platform in self._platforms}
+        counts = {platform["threads"] for platform in self._platforms}
         return counts.pop() if len(counts) == 1 else None
 
     def unused(self) -> list[Path]:
@@ -127,8 +115,7 @@ class Replay:
 
     def delete_unused(self) -> None:
         """Delete them."""
-        for path in self.unused():
-            path.unlink()
+        _delete(self.unused())
 
     def _chain(self, shard: int) -> list[Stage]:
         shards, slices = self.recipe.layout["shards"], self.recipe.layout["slices"]
@@ -140,37 +127,98 @@ class Replay:
                 self._schedules[chain[-1]] = self.recipe.budget.schedule(rows, number, shards, slices)
         return chain
 
+    def _survey(self, read_all: bool) -> None:
+        """Find every shard's last sound stage, and delete those that were computed from another start or other rows."""
+        ranks, members = self._run.ranks, self._trainer.members
+        self._in_turns({rank: rank for rank in range(ranks.size)}, lambda _: members.renew())
+        generators = self.recipe.start is not None and ranks.together(
+            lambda: members.holds_generators() or bool(Reader(self._run.counted).generators)
+        )
+        survey = Survey(self._files, self._layout, members, (self.recipe.start, self._start), generators)
+
+        def examine(shards: list[int], distrust: bool) -> list[Finding]:
+            own = {}
+
+            def one(shard: int) -> None:
+                own[shard], snapshot = survey.examine(self.chains[shard], distrust)
+                if own[shard].sound == len(self.chains[shard]):
+                    weights = snapshot.weights if snapshot else self._model.own_state(members.new(shard))
+                    write_state(self._model.members[shard], weights)
+
+            owners = {shard: shard % ranks.size for shard in shards}
+            self._in_turns(owners, one)
+            findings = {shard: found for part in ranks.gather(own) for shard, found in part.items()}
+            self._findings |= findings
+            self._holders |= owners
+            return list(findings.values())
+
+        findings = examine(list(range(self._model.shards)), read_all)
+        if not read_all and any(found.suspect for found in findings):
+            # These files go first, so that a kill never leaves them behind without the ones that gave them away.
+            findings = examine(self.unread(), distrust=True) + findings
+        if stale := list(dict.fromkeys(path for found in findings for path in found.stale)):
+            causes = "; and ".join(dict.fromkeys(cause for found in findings for cause in found.causes))
+            if ranks.rank == 0:
+                warnings.warn(f"SISA trains {len(stale)} stored stages again, because {causes}.", stacklevel=1)
+            ranks.on_zero(lambda: _delete(stale))
+
+    def _in_turns(self, owners: dict[int, int], work: Callable[[int], None]) -> None:
+        """Have each rank do the work for the shards that it owns."""
+        ranks = self._run.ranks
+
+        def own_shards(turn: int) -> None:
+            with repeatable_kernels(self._run.device, self._threads):
+                for shard, owner in sorted(owners.items()):
+                    if owner == ranks.rank and owner % self._turns == turn:
+                        work(shard)
+
+        for turn in range(self._turns):
+            ranks.together(partial(own_shards, turn))
+
     def _finish(self, shard: int, prefix: str) -> None:
-        """Go back to a shard's last sound stage, and run the rest."""
-        chain = self.chains[shard]
-        finished, snapshot = len(chain), None
-        while finished and (snapshot := self._files.load(chain[finished - 1])) is None:
-            finished -= 1
-        for place in range(finished, len(chain)):
+        """Run a shard's stages from its last sound one on."""
+        chain, sound = self.chains[shard], self._findings[shard].sound
+        for place in range(sound, len(chain)):
             log = partial(self._log, f"{prefix}shard_{shard}/", self._steps(chain[:place]))
-            self._train(chain[place], snapshot, log, last=place == len(chain) - 1)
             # Reading it back makes an unbroken run and a resumed one the same computation.
-            if (snapshot := self._files.load(chain[place])) is None:
-                raise UnlearningError(
-                    f"{self._files.path(chain[place])} does not hold what was written. Check the disk."
-                )
-        write_state(self._model.members[shard], snapshot.weights if snapshot else self._trainer.start(shard))
-        self._platforms += snapshot.platforms if snapshot else []
+            before = self._read_back(chain[place - 1]) if place else None
+            self._train(chain[place], before, log, last=place == len(chain) - 1)
+        snapshot = self._read_back(chain[-1])
+        write_state(self._model.members[shard], snapshot.weights)
+        self._platforms += snapshot.platforms
+
+    def _read_back(self, stage: Stage) -> Snapshot:
+        if (snapshot := self._files.load(stage)) is None:
+            raise UnlearningError(f"{self._files.path(stage)} does not hold what was written. Check the disk.")
+        return snapshot
 
     def _train(self, stage: Stage, before: Snapshot | None, log: Any, last: bool) -> None:
         rows, schedule = self._layout.through(stage.shard, stage.number), self._schedules[stage]
+        start, contents = self._trainer.members.start(stage.shard), self._findings[stage.shard].contents
+        assert contents is not None
         if self._platform is None:
-            self._platform = _platform(self._run.device) | {
-                "seeded start": self._start,
+            self._platform = platform_of(self._run.device) | {
+                "kernels_repeat": kernels_repeat(self._run.device),
                 # A worker has one thread, so a transform may round differently there.
-                "use of loader workers": rows.source.num_workers > 0 and torch.get_num_threads() > 1,
-                "batches repeat": reads_repeatably(rows),
+                "workers": rows.source.num_workers > 0 and torch.get_num_threads() > 1,
+                "batches_repeat": reads_repeatably(rows),
             }
-        earlier = before.platforms if before else []
-        platforms = earlier if self._platform in earlier else [*earlier, self._platform]
         began = time.perf_counter()
-        weights, carried = self._trainer.train(stage, rows, schedule, before, log)
-        self._files.save(stage, Snapshot(weights, {} if last else carried, platforms))
+        weights, carried, written = self._trainer.train(stage, rows, schedule, before, log)
+        if diverged := [name for name in not_finite(weights) if name not in start.infinite]:
+            raise UnlearningError(
+                f"Stage {stage.number} of shard {stage.shard} diverged: {first_few(diverged)} are not finite. Look for "
+                "rows that are not finite, or `fit` with a lower learning rate."
+            )
+        unsteady = [name.removesuffix("=") for name in start.unsteady] + [name for name in written if written[name]]
+        platform = self._platform | {"unsteady": unsteady}
+        platform["batches_repeat"] &= contents.whole
+        earlier = before.platforms if before else []
+        platforms = earlier if platform in earlier else [*earlier, platform]
+        passed_over = [name for name, text in ((before and before.start) or {}).items() if text is None]
+        record = start.digests | dict.fromkeys([*passed_over, *start.unsteady, *(f"{name}=" for name in written)])
+        digests = torch.from_numpy(contents.digests[: len(rows)].copy())
+        self._files.save(stage, Snapshot(weights, {} if last else carried, platforms, record, digests))
         self._done.append(stage)
         if self._run.trainer.progress_bar_callback:
             rank_zero_info(
@@ -178,7 +226,7 @@ class Replay:
                 f"{time.perf_counter() - began:.1f} s"
             )
 
-    def _turns(self) -> int:
+    def _count_turns(self) -> int:
         """In how many groups CPU ranks must work, one after another. More threads than cores are ruinously slow."""
         ranks, share = self._run.ranks, torch.get_num_threads()
         needed = -(-self._threads // share) if self._run.device.type == "cpu" else 1
@@ -191,14 +239,12 @@ class Replay:
             )
         return turns
 
-    def _deal(self) -> list[int]:
-        """Each shard's rank: the longest work first, to the rank with the least."""
-        work = []
-        for chain in self.chains:
-            stored = [place + 1 for place, stage in enumerate(chain) if self._files.path(stage).exists()]
-            work.append(self._steps(chain[max(stored, default=0) :]))
-        loads, owners = [0] * self._run.ranks.size, [0] * len(work)
-        for shard in sorted(range(len(work)), key=lambda shard: -work[shard]):
+    def _deal(self) -> dict[int, int]:
+        """The rank of each shard with stages to run: the longest work first, to the rank with the least."""
+        left = {shard: chain[self._findings[shard].sound :] for shard, chain in enumerate(self.chains)}
+        work = {shard: self._steps(stages) for shard, stages in left.items() if stages}
+        loads, owners = [0] * self._run.ranks.size, {}
+        for shard in sorted(work, key=lambda shard: -work[shard]):
             owners[shard] = loads.index(min(loads))
             loads[owners[shard]] += work[shard]
         return owners
@@ -222,16 +268,9 @@ def usable_threads(threads: int) -> int:
     return min(threads, torch.get_num_threads()) if forked else threads
 
 
-def _platform(device: torch.device) -> dict[str, Any]:
-    on_host = device.type == "cpu"
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    return {
-        "device": torch.backends.cpu.get_cpu_capability() if on_host else name,
-        "number of threads": torch.get_num_threads() if on_host else None,
-        "matmul precision": torch.get_float32_matmul_precision(),
-        "release of torch": str(torch.__version__),
-        "kernels repeat": kernels_repeat(device),
-    }
+def _delete(paths: list[Path]) -> None:
+    for path in paths:
+        path.unlink()
 
 
 def _on_host(state: dict[str, Any]) -> dict[str, Any]:

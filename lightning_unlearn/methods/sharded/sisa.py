@@ -30,7 +30,7 @@ class SISA(UnlearningCallback):
 
     Each member trains on its own shard, in P stages: stage p reads slices 1 to p, and is saved. A row's place depends
     on its id and the seed alone, and a stage on the seed, the stage before and its own rows. So `fit` and a request do
-    the same thing: they run the stages that the folder lacks for the rows in hand.
+    the same thing: they run the stages that the folder lacks for the start and the rows in hand.
 
     Args:
         slices: P, the slices of each shard. Raising it shortens a replay by up to a third, and stores P copies of each
@@ -76,21 +76,31 @@ class SISA(UnlearningCallback):
         return _Stages(run, run.ranks.together(lambda: self._plan_fit(run)))
 
     def untouched(self, model: object) -> list[str]:
-        return sharded(model).public_names()
+        return sharded(model).fixed_names()
 
     def check(self, run: Run) -> Replay:
         admit_rows(self, run)
         return run.ranks.together(lambda: self._plan_request(run))
 
     def forget(self, run: Run, plan: Replay) -> Outcome:
-        cost = plan.run_missing_stages(prefix="unlearn/")
+        cost = plan.run_missing_stages(prefix="unlearn/", read_all=False)
         caveats = plan.caveats()
         run.assumptions += [
             "The factory makes members that have never seen the data, and a member learns from its batches alone.",
-            "A member draws its random numbers from the global generators, or from seeded ones.",
-            "The members' code, the data set's code and the retained rows are as they were in `fit`.",
+            "A member draws its random numbers from the global generators, or from ones that it holds.",
+            "The members' code is as it was in `fit`.",
             *caveats,
         ]
+        if unread := plan.unread():
+            run.assumptions.append(
+                f"The retained rows of {_shards(unread)}, which this request could not compare with their stages or "
+                "had no need to read, are as they were in `fit`."
+            )
+        if unrecorded := plan.unrecorded():
+            run.assumptions.append(
+                f"The members of {_shards(unrecorded)}, whose stages an earlier release stored, have the plain "
+                "attributes that they had in `fit`."
+            )
         model = sharded(run.model)
         if model.public_names():
             run.assumptions.append("The frozen network that the members share has never seen the data.")
@@ -102,15 +112,17 @@ class SISA(UnlearningCallback):
         return Outcome(
             parameters={"bound": "exact", **settings, "bit_identical": not caveats},
             reference="A fresh SISA fit on the retained rows, with the same seed and settings.",
+            state=(plan.recipe if unrecorded else replace(plan.recipe, start=None)).state(),
             obsolete=run.ranks.on_zero(plan.unused),
             cost=cost,
         )
 
     def _plan_fit(self, run: Run) -> Replay:
         rows, recorded = run.counted, Recipe.read(run.history.facts.state)
-        recipe = self._recipe(run, Budget.of(run.trainer, rows), recorded)
+        trainer = StageTrainer(run, sharded(run.model), Budget.of(run.trainer, rows), self.seed)
+        recipe, start = self._recipe(trainer, recorded)
         if recorded is not None:
-            before, now = (asdict(r.budget) | r.member | {"the seeded start": r.start} for r in (recorded, recipe))
+            before, now = (asdict(r.budget) | r.member for r in (recorded, recipe))
             if changed := changes(before, now):
                 warnings.warn(f"SISA trains every shard again from its start, because {changed}.", stacklevel=1)
             else:
@@ -120,23 +132,24 @@ class SISA(UnlearningCallback):
                 f"This fit lacks rows that an earlier one trained on: {name_some(absent)}. SISA replays old and new "
                 "rows together, so give it both, or `unlearn` the missing ids first."
             )
-        return self._replay(run, recipe, recipe.start)
+        return self._replay(trainer, recipe, start)
 
     def _plan_request(self, run: Run) -> Replay:
         recorded = Recipe.read(run.history.facts.state)
         if recorded is None:
             raise UnlearningError("This lineage's `fit` ended before SISA began to train. Run `fit` again.")
-        recipe = self._recipe(run, recorded.budget, recorded)
+        trainer = StageTrainer(run, sharded(run.model), recorded.budget, self.seed)
+        recipe, start = self._recipe(trainer, recorded)
         if changed := changes(recorded.member, recipe.member):
             raise UnlearningError(
                 f"A replay must train as `fit` did, but {changed}. Restore that, or `fit` again with the new settings, "
                 "which trains every shard."
             )
-        return self._replay(run, recorded, recipe.start)
+        return self._replay(trainer, recorded, start)
 
-    def _recipe(self, run: Run, budget: Budget, recorded: Recipe | None) -> Recipe:
-        """The recipe of the model and the callback in hand."""
-        model = sharded(run.model)
+    def _recipe(self, trainer: StageTrainer, recorded: Recipe | None) -> tuple[Recipe, str]:
+        """The recipe of the model and the callback in hand, and the digest of the first member's start."""
+        run, model, budget = trainer.run, trainer.model, trainer.budget
         layout = {
             "shards": model.shards,
             "slices": self.slices,
@@ -148,14 +161,16 @@ class SISA(UnlearningCallback):
                 f"Rows must keep their shards and slices, but {changed}. Give the arguments of the first `fit`, or "
                 "train a new model in another `dirpath`."
             )
-        member, start = StageTrainer(run, model, budget, self.seed).describe()
+        member, start = trainer.describe()
+        if recorded is None or "public" not in recorded.member:  # only stages of format 1 lack their own record of it
+            del member["public"]
         threads = self.threads or (self._undivided_threads if run.ranks.size > 1 else torch.get_num_threads())
-        recipe = Recipe("", layout, budget, member, start, usable_threads(threads))
-        return replace(recipe, key=digest([layout, asdict(budget), member, start]))
+        key = digest([layout, asdict(budget), member])
+        return Recipe(key, layout, budget, member, None, usable_threads(threads)), start
 
-    def _replay(self, run: Run, recipe: Recipe, start: str) -> Replay:
-        layout = Layout(run.counted, recipe.layout["shards"], self.slices, self.seed, self.likelihood)
-        return Replay(run, recipe, layout, start, self.threads)
+    def _replay(self, trainer: StageTrainer, recipe: Recipe, start: str) -> Replay:
+        layout = Layout(trainer.run.counted, recipe.layout["shards"], self.slices, self.seed, self.likelihood)
+        return Replay(trainer, recipe, layout, start, self.threads)
 
 
 @dataclass
@@ -165,10 +180,14 @@ class _Stages(Training):
 
     def train(self) -> None:
         self.run.save_state(self.replay.recipe.state())  # with the rows, before the first stage
-        self.replay.run_missing_stages(prefix="")
+        self.replay.run_missing_stages(prefix="", read_all=True)
         self.run.ranks.on_zero(self.replay.delete_unused)
         for sentence in self.replay.caveats():
             warnings.warn(sentence, stacklevel=1)
+
+
+def _shards(numbers: list[int]) -> str:
+    return f"shard{'s' * (len(numbers) > 1)} {', '.join(map(str, sorted(numbers)))}"
 
 
 def _absent(history: History, rows: Rows) -> Ids:

@@ -1,11 +1,15 @@
-"""The files of SISA's stages, each named after all that it depends on."""
+"""The files of SISA's stages, each named after its recipe and its ids."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.methods.sharded.platforms import Platform, migrated
 from lightning_unlearn.store.checkpoints import load, plain, save
 from lightning_unlearn.store.state import digest
 
@@ -27,11 +31,16 @@ class Snapshot:
         weights: Its parameters, buffers and extra state, less what the members share.
         carried: What the next stage goes on from besides: the optimizers' moments and the loss scale.
         platforms: Where this stage and those before it ran.
+        start: The digests of what its shard started from, by name. Format 1 has none.
+        rows: The digest of each row that it read. Format 1 has none. They lie in no other kind of file, so a row's
+            goes with the stages that saw it.
     """
 
     weights: dict[str, Any]
     carried: dict[str, Any]
-    platforms: list[dict[str, Any]]
+    platforms: list[Platform]
+    start: dict[str, str | None] | None = None
+    rows: Tensor | None = None
 
 
 class Stages:
@@ -67,14 +76,29 @@ class Stages:
         try:
             content = load(path)
             if content["checksum"] == digest([stage.key, content["snapshot"]]):
-                return Snapshot(**content["snapshot"])
+                return _snapshot(content)
             cause = "its checksum is wrong"
         except Exception as error:  # damage to the index can make the reader raise anything
             cause = type(error.__cause__ or error).__name__
         warnings.warn(f"{path} is damaged ({cause}). Its shard is replayed from an earlier stage.", stacklevel=1)
         return None
 
+    def latest_other(self, chain: list[Stage]) -> Snapshot | None:
+        """The stage that got furthest among a shard's files outside its chain, which a request is about to replace."""
+        paths = set(self.path(chain[0]).parent.glob("*.pt")) - set(map(self.path, chain))
+        for path in sorted(paths, key=lambda path: (len(path.name), path.name), reverse=True):
+            with suppress(UnlearningError, KeyError):
+                return _snapshot(load(path))
+        return None
+
     def others(self, stages: list[Stage]) -> list[Path]:
         """Every file that is not one of these stages."""
         kept = set(map(self.path, stages))
         return sorted(path for path in self.folder.glob("shard-*/*") if path not in kept)
+
+
+def _snapshot(content: dict[str, Any]) -> Snapshot:
+    snapshot = Snapshot(**content["snapshot"])
+    if snapshot.start is None:
+        snapshot.platforms = list(map(migrated, snapshot.platforms))
+    return snapshot

@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,13 +18,15 @@ from torch import nn
 from torchmetrics import Metric
 
 from lightning_unlearn._lightning.callbacks import reset_copies
-from lightning_unlearn._lightning.inner import quiet, unused_precision
+from lightning_unlearn._lightning.inner import never_resuming, quiet, unused_precision
 from lightning_unlearn._lightning.shadows import shadowed, without_hooks
 from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.mechanisms.generators import reseeded
 from lightning_unlearn.mechanisms.seeding import derive_seed, seeded
-from lightning_unlearn.methods.sharded.batches import SeededBatches
+from lightning_unlearn.methods.sharded.batches import Reader, SeededBatches
+from lightning_unlearn.methods.sharded.members import Members
 from lightning_unlearn.methods.sharded.recipe import Budget, Schedule
 from lightning_unlearn.methods.sharded.stages import Snapshot, Stage
 from lightning_unlearn.modules.sharded import ShardedModule
@@ -38,31 +41,27 @@ class StageTrainer:
     def __init__(self, run: Run, model: ShardedModule, budget: Budget, seed: int) -> None:
         self.run, self.model, self.budget, self.seed = run, model, budget, seed
         run.trainer.precision_plugin.convert_module(model)  # a fit is about to, and the digests must not differ by it
-        state = named_state(model)
-        self._shared = {name: state[f"members.0.{name}"] for name in model.shared}
-        self._shared_digests = digest_each(self._shared | self._backbone())
-
-    def start(self, shard: int) -> dict[str, Any]:
-        """A shard's weights before any stage."""
-        return self.model.own_state(self._member(shard))
+        self.members = Members(run, model, seed)
 
     def train(
         self, stage: Stage, rows: Rows, schedule: Schedule, before: Snapshot | None, log: Log
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Run a stage. Returns the weights, and what the next stage carries on from."""
-        member = self._member(stage.shard)
+    ) -> tuple[dict[str, Any], dict[str, Any], dict[str, bool]]:
+        """Run a stage. Returns the weights, what the next stage carries on from, and the shared logs it wrote to."""
+        member, public = self.members.new(stage.shard), self._public_digests
         seed = derive_seed(self.seed, "stage", stage.shard, stage.number)
-        batches = SeededBatches(rows, schedule.batch_size, schedule.batches_per_epoch, seed)
-        trainer = self._trainer(schedule, _Restore(before, self._shared), _Forward(log))
+        with seeded(derive_seed(seed, "callbacks"), self.run.device):
+            callbacks = _callbacks(member)
+        generators = self.members.generators(member, callbacks)
+        batches = SeededBatches(rows, schedule.batch_size, schedule.batches_per_epoch, seed, generators)
+        trainer = self._trainer(schedule, _Restore(before, self._shared()), _Forward(log))
         try:
-            with seeded(seed, self.run.device):
-                self._fit(trainer, member, batches)
-            self._check_shared(member)
+            with self.members.watching(member) as written:
+                with seeded(seed, self.run.device), reseeded([*generators, *Reader(rows).generators], seed):
+                    self._fit(trainer, member, batches, callbacks)
+                self._check_shared(member, public)
             moments = [optimizer.state_dict()["state"] for optimizer in trainer.optimizers]
-            return self.model.own_state(member), {
-                "moments": moments,
-                "precision": trainer.precision_plugin.state_dict(),
-            }
+            carried = {"moments": moments, "precision": trainer.precision_plugin.state_dict()}
+            return self.model.own_state(member), carried, written
         except Exception as error:
             error.add_note(f"In stage {stage.number} of shard {stage.shard}, on {len(rows):,} rows.")
             if isinstance(error, MisconfigurationException | ValueError):
@@ -77,12 +76,12 @@ class StageTrainer:
 
     def describe(self) -> tuple[dict[str, Any], str]:
         """What can be seen of the members' code, and the digest of a seeded start. No row is read."""
-        member, inspector = self._member(0), _Inspect()
+        member, inspector = self.members.new(0), _Inspect()
         start = combine(digest_each(self.model.own_state(member)))
         steps = 707 if self.budget.max_steps > 0 else -1  # a scheduler may take its length from that
         trainer = self._trainer(Schedule(self.budget.batch_size, 101, 7, steps, 0), inspector, DummyLogger())
-        with seeded(0, self.run.device), suppress(_Inspected):
-            self._fit(trainer, member, _NoBatches(self.budget.batch_size))
+        with seeded(0, self.run.device), reseeded(self.members.generators(member), 0), suppress(_Inspected):
+            self._fit(trainer, member, _NoBatches(self.budget.batch_size), _callbacks(member))
         if late := sorted(named_state(member).keys() ^ named_state(self.model.members[0]).keys()):
             raise UnlearningError(
                 f"The ensemble's members and a member in training differ in {first_few(late)}. Build every layer in "
@@ -93,27 +92,33 @@ class StageTrainer:
         shapes = {name: list(tensor.shape) for name, tensor in member.named_parameters()}
         state = named_state(self.model)
         public = [name for name in self.model.public_names() if name.startswith(("backbone.", "members.0."))]
+        digests, fixed = digest_each({name: state[name] for name in public}), set(self.model.fixed_names())
         seen = {
-            "the digest of the layers' shapes": digest(sorted(shapes.values())),
-            "the precision": trainer.precision,
-            **_numbers("the hyper-parameter", member.hparams),
-            "the digest of the backbone": combine(digest_each({name: state[name] for name in public})),
+            "shapes": digest(sorted(shapes.values())),
+            "precision": trainer.precision,
+            **_numbers("hparam", member.hparams),
+            "backbone": combine({name: text for name, text in digests.items() if name in fixed}),
+            "public": combine(digests),
             **inspector.seen,
         }
         self._release(trainer, member)
         return json.loads(json.dumps(seen)), start
 
-    def _member(self, shard: int) -> LightningModule:
-        with seeded(derive_seed(self.seed, "member", shard), self.run.device):
-            return self.model.new_member()
+    @cached_property
+    def _public_digests(self) -> dict[str, str]:
+        return digest_each(self._shared() | self._backbone())
+
+    def _shared(self) -> dict[str, Any]:
+        tensors = named_tensors(self.model.members[0])
+        return {name: tensors[name] for name in self.model.shared}
 
     def _backbone(self) -> dict[str, Any]:
         return {name: value for name, value in named_state(self.model).items() if name.startswith("backbone.")}
 
-    def _check_shared(self, member: LightningModule) -> None:
+    def _check_shared(self, member: LightningModule, before: dict[str, str]) -> None:
         tensors = named_tensors(member)
-        now = digest_each({name: tensors[name] for name in self._shared} | self._backbone())
-        if changed := [name for name in now if now[name] != self._shared_digests[name]]:
+        now = digest_each({name: tensors[name] for name in self.model.shared} | self._backbone())
+        if changed := [name for name in now if now[name] != before[name]]:
             raise UnlearningError(
                 f"Training changed {first_few(changed)}, which the members share, so one shard's rows would reach the "
                 "others. Load that network again, since it has now seen rows. Pass it as `backbone=`, and freeze "
@@ -144,13 +149,12 @@ class StageTrainer:
                 enable_autolog_hparams=False,
             )
 
-    def _fit(self, trainer: Trainer, member: LightningModule, batches: Any) -> None:
-        own: Any = member.configure_callbacks() or []
-        kept = [c for c in (own if isinstance(own, list | tuple) else [own]) if not isinstance(c, _NOT_IN_STAGES)]
+    def _fit(self, trainer: Trainer, member: LightningModule, batches: Any, callbacks: list[Callback]) -> None:
         data = getattr(self.run.trainer, "datamodule", None)  # for its batch-transfer hooks alone
         with ExitStack() as stack:
             stack.enter_context(_quiet())
-            stack.enter_context(shadowed(member, configure_callbacks=lambda: reset_copies(kept)))  # they may be shared
+            stack.enter_context(never_resuming(trainer))
+            stack.enter_context(shadowed(member, configure_callbacks=lambda: callbacks))
             stack.enter_context(without_hooks(member, "prepare_data"))  # it would wait for ranks that are elsewhere
             if data is None:
                 return trainer.fit(member, batches)
@@ -165,7 +169,7 @@ class StageTrainer:
         for optimizer in trainer.optimizers:
             optimizer.state.clear()
         for name, parameter in member.named_parameters():
-            if name not in self._shared:
+            if name not in self.model.shared:
                 parameter.grad, parameter.data = None, parameter.data.new_empty(0)
 
 
@@ -192,7 +196,11 @@ def kernels_repeat(device: torch.device) -> bool:
     return device.type == "cpu" or (torch.get_deterministic_debug_mode() == 2 and not torch.backends.cudnn.benchmark)
 
 
-_NOT_IN_STAGES = (Checkpoint, EarlyStopping)  # one leaves files behind, and the other needs validation
+def _callbacks(member: LightningModule) -> list[Callback]:
+    """Copies of a member's own, which may be shared. Checkpoints leave files, and early stopping needs validation."""
+    own: Any = member.configure_callbacks() or []
+    listed = own if isinstance(own, list | tuple) else [own]
+    return reset_copies([callback for callback in listed if not isinstance(callback, Checkpoint | EarlyStopping)])
 
 
 class _Strategy(SingleDeviceStrategy):
@@ -242,12 +250,12 @@ class _Inspect(Callback):
 
     def on_fit_start(self, trainer: Trainer, member: LightningModule) -> None:
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        self.seen["the list of optimizers"] = [type(item).__name__ for item in (*trainer.optimizers, *schedulers)]
+        self.seen["optimizers"] = [type(item).__name__ for item in (*trainer.optimizers, *schedulers)]
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         for number, group in enumerate(groups):
-            self.seen |= _numbers(f"parameter group {number}'s", group)
+            self.seen |= _numbers(f"group.{number}", group)
         for number, scheduler in enumerate(schedulers):
-            self.seen |= _numbers(f"scheduler {number}'s", vars(scheduler))
+            self.seen |= _numbers(f"scheduler.{number}", vars(scheduler))
         raise _Inspected
 
 
@@ -275,8 +283,8 @@ class _Forward(DummyLogger):
         self._log(metrics, step or 0)
 
 
-def _numbers(label: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The public settings that are numbers or `None`. Others, such as paths, may change harmlessly."""
+def _numbers(prefix: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The public settings that are numbers or `None`. A request is refused if they change."""
 
     def numeric(value: Any) -> bool:
         if isinstance(value, list | tuple):
@@ -286,9 +294,9 @@ def _numbers(label: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in settings.items():
         if isinstance(value, Mapping):
-            found |= _numbers(label, {f"{name}.{key}": part for key, part in value.items()})
+            found |= _numbers(prefix, {f"{name}.{key}": part for key, part in value.items()})
         elif name[0] != "_" and numeric(value):
-            found[f"{label} `{name}`"] = value
+            found[f"{prefix}.{name}"] = value
     return found
 
 

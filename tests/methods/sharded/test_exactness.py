@@ -136,12 +136,10 @@ def test_a_likely_leaver_costs_one_stage(tmp_path):
     assert cost(fitted)["stages"] == 1
 
 
-def test_a_data_set_with_its_own_generator_is_noted_on_the_certificate(tmp_path):
+def test_a_data_set_that_draws_on_entropy_is_noted_on_the_certificate(tmp_path):
     class Unseeded(People):
-        generator = np.random.default_rng()
-
         def __getitem__(self, index):
-            return self.inputs[index] + self.generator.normal(), 0
+            return self.inputs[index] + np.random.default_rng().normal(), 0
 
     with pytest.warns(UserWarning, match="different batches under the same seed"):
         _, fitted = fit(tmp_path, DataLoader(Unseeded(), 4))
