@@ -31,7 +31,8 @@ from recipes.small_cnn import SmallCNN, accuracy
 
 SHARDS, SLICES = 8, 4
 SIDES = {"Retrain": None, "SISA": SHARDS}
-BATCH_SIZES, RATES = (64, 128), (0.005, 0.015)
+BATCH_SIZE, RATE = 64, 0.015
+CANDIDATES = ((BATCH_SIZE, RATE), (128, RATE), (BATCH_SIZE, 0.005))
 SEEDS = (0, 1, 2)
 OTHER_SHARDS = (4, 16, 32)
 REPEATS = {5: 2, 30: 1, 300: 1}  # by request size: the cost of a small request varies most
@@ -79,10 +80,12 @@ def trial(arguments, data, shards, setting):
 
 def choose(arguments, data, results, save):
     """For each side, the batch size and rate with the best validation accuracy."""
-    chosen = {}
+    chosen, candidates = {}, CANDIDATES
+    if arguments.batch_size or arguments.lr:
+        candidates = list(product(arguments.batch_size or [BATCH_SIZE], arguments.lr or [RATE]))
     for name, shards in SIDES.items():
         trials = {}
-        for setting in product(arguments.batch_size, arguments.lr):
+        for setting in candidates:
             label = "{}, batch size {}, rate {}".format(name, *setting)
             if label not in results:
                 results[label] = trial(arguments, data, shards, setting)
@@ -170,9 +173,9 @@ def main():
     parser.add_argument("--data", default="data", help="the folder of Fashion-MNIST's files")
     parser.add_argument("--results", type=Path, default="checkpoints/sisa.json", help="delete it to measure again")
     parser.add_argument("--width", type=int, default=8, help="the channels of the first layer")
-    parser.add_argument("--lr", type=float, nargs="+", default=RATES, help="peak learning rates to choose among")
+    parser.add_argument("--lr", type=float, nargs="+", help="peak learning rates to choose among")
     parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--batch-size", type=int, nargs="+", default=BATCH_SIZES, help="sizes to choose among")
+    parser.add_argument("--batch-size", type=int, nargs="+", help="sizes to choose among")
     parser.add_argument("--rows", type=int, help="use only this many, for a quick look")
     arguments = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)

@@ -211,7 +211,7 @@ class Replay:
                 "rows that are not finite, or `fit` with a lower learning rate."
             )
         unsteady = [name.removesuffix("=") for name in start.unsteady] + [name for name in written if written[name]]
-        platform = self._platform | {"unsteady": unsteady}
+        platform: Platform = self._platform | {"unsteady": unsteady}
         platform["batches_repeat"] &= contents.whole
         earlier = before.platforms if before else []
         platforms = earlier if platform in earlier else [*earlier, platform]
