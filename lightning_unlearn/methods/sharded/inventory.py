@@ -15,11 +15,13 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 
 from lightning_unlearn.methods.sharded.user_code import is_users, variables_of
-from lightning_unlearn.store.objects import DEPTH, is_plain
+from lightning_unlearn.store.objects import DEPTH, is_plain, reachable
 from lightning_unlearn.store.state import digest, named_modules, named_tensors
 
 CLOSED = (Dataset, DataLoader, LightningDataModule, Trainer, Logger)  # data, or the run itself
@@ -70,7 +72,7 @@ def attributes(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
 def inventory(model: nn.Module) -> dict[str, Entry]:
     """An entry for each plain attribute of each layer."""
     own = registered(model)
-    return {full: entry(name, vars(layer)[name], own) for full, layer, name in attributes(model)}
+    return {full: entry(name, _value(layer, name), own) for full, layer, name in attributes(model)}
 
 
 def registered(model: nn.Module) -> set[int]:
@@ -81,8 +83,6 @@ def registered(model: nn.Module) -> set[int]:
 def entry(name: str, value: Any, skipped: set[int]) -> Entry:
     """What lies within a value, but for the `skipped` objects. Paths of files may change harmlessly, and stay out."""
     found = Entry({}, {}, {})
-    if name == "_hparams" and isinstance(value, Mapping):  # LightningCLI adds private ones
-        value = {key: part for key, part in value.items() if not str(key).startswith("_")}
     stack: list[tuple[str, Any, tuple[int, ...]]] = [(name, value, ())]
     while stack:
         path, value, above = stack.pop()
@@ -100,6 +100,18 @@ def entry(name: str, value: Any, skipped: set[int]) -> Entry:
         elif len(above) < DEPTH:
             stack += [(f"{path}.{key}", part, (*above, id(value))) for key, part in _parts(value)]
     return found
+
+
+def _value(layer: nn.Module, name: str) -> Any:
+    """An attribute, less what LightningCLI spells differently from one config to the next."""
+    value = vars(layer)[name]
+    if name == "_hparams" and isinstance(value, Mapping):
+        return {k: v for k, v in value.items() if not (str(k).startswith("_") or callable(vars(layer).get(k)))}
+    if isinstance(value, type | partial) or (isinstance(value, FunctionType) and not is_users(value)):
+        kinds = [part for part in reachable([value], CLOSED) if isinstance(part, type)]
+        if any(issubclass(kind, Optimizer | LRScheduler) for kind in kinds):
+            return None  # the recipe has the settings of what it makes
+    return value
 
 
 def _parts(value: Any) -> Iterator[tuple[Any, Any]]:

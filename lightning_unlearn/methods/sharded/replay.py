@@ -96,7 +96,7 @@ class Replay:
 
     def unread(self) -> list[int]:
         """The shards whose rows this run has not compared, in full, with what their stages were trained on."""
-        read = {shard for shard, found in self._findings.items() if found.contents and found.contents.whole}
+        read = {shard for shard, f in self._findings.items() if f.compared and f.contents and f.contents.whole}
         read -= set(self.unrecorded())
         return [shard for shard, chain in enumerate(self.chains) if chain and shard not in read]
 

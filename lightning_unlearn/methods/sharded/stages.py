@@ -83,10 +83,13 @@ class Stages:
         warnings.warn(f"{path} is damaged ({cause}). Its shard is replayed from an earlier stage.", stacklevel=1)
         return None
 
+    def beside(self, chain: list[Stage]) -> set[Path]:
+        """A shard's files outside its chain."""
+        return set(self.path(chain[0]).parent.glob("*.pt")) - set(map(self.path, chain))
+
     def latest_other(self, chain: list[Stage]) -> Snapshot | None:
-        """The stage that got furthest among a shard's files outside its chain, which a request is about to replace."""
-        paths = set(self.path(chain[0]).parent.glob("*.pt")) - set(map(self.path, chain))
-        for path in sorted(paths, key=lambda path: (len(path.name), path.name), reverse=True):
+        """The stage that got furthest among those, which a request is about to replace."""
+        for path in sorted(self.beside(chain), key=lambda path: (len(path.name), path.name), reverse=True):
             with suppress(UnlearningError, KeyError):
                 return _snapshot(load(path))
         return None

@@ -24,6 +24,7 @@ class Finding:
         sound: How many stages of its chain need no replay.
         platforms: Where those ran.
         contents: Its rows, if they were read.
+        compared: Whether they were read for more than a lost file's sake, which must not show on the certificate.
         stale: The files of its chain that were computed from something else. `causes` says from what.
         suspect: Whether it has rows that no stored stage knows, so that other shards' may have changed too.
     """
@@ -31,6 +32,7 @@ class Finding:
     sound: int = 0
     platforms: list[Platform] = field(default_factory=list)
     contents: Contents | None = None
+    compared: bool = False
     stale: list[Path] = field(default_factory=list)
     causes: list[str] = field(default_factory=list)
     suspect: bool = False
@@ -70,6 +72,7 @@ class Survey:
                 found.stale.append(self.files.path(stage))
                 found.causes.append(cause)
             found.sound -= 1
+        found.compared = distrust or bool(found.stale or (chain and self.files.beside(chain)))
         found.suspect |= CHANGED_ROWS in found.causes
         return found, snapshot if found.sound else None
 

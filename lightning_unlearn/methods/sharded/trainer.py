@@ -96,7 +96,7 @@ class StageTrainer:
         seen = {
             "shapes": digest(sorted(shapes.values())),
             "precision": trainer.precision,
-            **_numbers("hparam", member.hparams),
+            **_settings("hparam", member.hparams),
             "backbone": combine({name: text for name, text in digests.items() if name in fixed}),
             "public": combine(digests),
             **inspector.seen,
@@ -253,9 +253,9 @@ class _Inspect(Callback):
         self.seen["optimizers"] = [type(item).__name__ for item in (*trainer.optimizers, *schedulers)]
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         for number, group in enumerate(groups):
-            self.seen |= _numbers(f"group.{number}", group)
+            self.seen |= _settings(f"group.{number}", group)
         for number, scheduler in enumerate(schedulers):
-            self.seen |= _numbers(f"scheduler.{number}", vars(scheduler))
+            self.seen |= _settings(f"scheduler.{number}", vars(scheduler))
         raise _Inspected
 
 
@@ -283,19 +283,21 @@ class _Forward(DummyLogger):
         self._log(metrics, step or 0)
 
 
-def _numbers(prefix: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The public settings that are numbers or `None`. A request is refused if they change."""
+def _settings(prefix: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The public settings that are numbers, `None`, or an optimizer's or scheduler's text."""
 
-    def numeric(value: Any) -> bool:
+    def comparable(value: Any) -> bool:
         if isinstance(value, list | tuple):
-            return bool(value) and all(map(numeric, value))
+            return bool(value) and all(map(comparable, value))
+        if isinstance(value, str):
+            return prefix != "hparam"
         return value is None or (isinstance(value, int | float) and value == value)
 
     found: dict[str, Any] = {}
     for name, value in settings.items():
         if isinstance(value, Mapping):
-            found |= _numbers(prefix, {f"{name}.{key}": part for key, part in value.items()})
-        elif name[0] != "_" and numeric(value):
+            found |= _settings(prefix, {f"{name}.{key}": part for key, part in value.items()})
+        elif name[0] != "_" and comparable(value):
             found[f"{prefix}.{name}"] = value
     return found
 

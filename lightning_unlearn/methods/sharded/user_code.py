@@ -18,7 +18,7 @@ from lightning_unlearn.store.objects import reachable
 
 _LIBRARIES = sys.stdlib_module_names | {
     *("torch", "torchvision", "torchmetrics", "numpy", "PIL"),
-    *("lightning", "lightning_utilities", "lightning_unlearn"),
+    *("lightning", "lightning_utilities", "lightning_unlearn", "jsonargparse"),
 }
 _NEVER_IN_A_STAGE = ("validation", "on_validation", "test_", "on_test", "predict_", "on_predict", "prepare_data")
 _COLLECTING = ("append", "appendleft", "extend", "add", "clear")

@@ -149,6 +149,7 @@ def wrapped(layer=nn.ReLU, path="here", **options):
         ({"layer": nn.Tanh}, 2),
         ({"loss": partial(nn.functional.cross_entropy, reduction="sum")}, 2),
         ({"path": "there"}, 1),
+        ({"optimizer": partial(torch.optim.Adam, lr=0.001)}, 1),  # as a saved config spells the default
     ],
 )
 def test_settings_that_are_not_numbers_count_unless_they_are_paths(tmp_path, options, stages):

@@ -244,7 +244,7 @@ class Late(Member):
         ({"max_epochs": None}, "Set `max_epochs` or `max_steps`"),
         ({"max_epochs": -1, "max_time": "00:00:01:00"}, "Set `max_epochs` or `max_steps`"),
         ({"callbacks": [WeightAveraging()]}, "member's `configure_callbacks`"),
-        ({"data": [(torch.zeros(2, 4), torch.zeros(2))]}, "needs one DataLoader"),
+        ({"data": [(torch.zeros(2, 4), torch.zeros(2))]}, "not one DataLoader"),
         ({"data": DataLoader(People(), 4, sampler=WeightedRandomSampler([1] * 48, 48))}, "WeightedRandomSampler"),
         ({"factory": Late}, "Build every layer in the member's constructor"),
         ({"factory": lambda: UnlearnableModule(nn.SyncBatchNorm(4))}, "SyncBatchNorm"),
