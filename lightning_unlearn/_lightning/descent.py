@@ -1,6 +1,6 @@
-"""Lightning's loop with another optimizer in place of the module's own."""
+"""Lightning's loop with another optimizer in place of the module's own, and what steers that loop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,19 @@ def own_optimizer(model: LightningModule, make: Callable[[], torch.optim.Optimiz
         shadowed(model, configure_optimizers=configure_optimizers, configure_gradient_clipping=ignore),
     ):
         yield
+
+
+def training_metrics(trainer: Trainer, updated: Collection[str]) -> set[str]:
+    """The names logged from any hook of training so far, and in validation from the `updated` torchmetrics objects."""
+    loop = trainer.fit_loop.epoch_loop
+    shared = [result for result in loop.val_loop._results.values() if result.meta.metric_attribute in updated]
+    return {result.meta.name for result in (*loop._results.values(), *shared)}
+
+
+def validation_loaders(trainer: Trainer) -> list[Any]:
+    """Those of a running fit, once it has built them."""
+    combined = trainer.fit_loop.epoch_loop.val_loop._combined_loader
+    return [] if combined is None else combined.flattened
 
 
 def run_steps(outer: Trainer, model: LightningModule, root: Path, batches: Any, driver: Callback, groups: int) -> None:

@@ -14,7 +14,9 @@ from lightning_unlearn.methods.private.steps import Sampling
 from lightning_unlearn.store import checkpoints
 from lightning_unlearn.store.state import Digests, named_state
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+SEEDED = "Earlier steps drew their noise and batches from a fixed `noise_seed`, which nobody can know or guess."
+STOPPED = "Where training stopped short of its plan was not chosen by looking at the model or the rows."
 _REMEDY = "Restore the lineage's folder as a whole, or let `Retrain` take over."
 
 
@@ -37,8 +39,17 @@ class Chain:
         start: The digest of each entry of the model before the first step.
         snapshots: In order. That of step 0 holds the whole model. No sampler or noise state is ever stored.
         known: From the digest of a checkpoint's weights to its step.
-        idle: How many of the steps early stopping skipped.
-        finished: The latest fit is accounted for all the steps that it planned.
+        idle: At least this many of the steps were only charged, with the model standing still.
+        finished: The latest fit ended by itself, and not by an error or a kill.
+        owed: The step up to which fits are charged, however early they ended. A resumed one may still take those steps.
+        stopped: For weights that stood still through idle steps, the step at which they were reached.
+        cut: The Trainer's count of steps after the latest fit may depend on the rows.
+        picked: From the weights of a checkpoint that a metric put among the best, to the key of its file.
+        tainted: Those among them whose metric read the rows without noise.
+        abandoned: Trained weights of the runs that this one has replaced.
+        void: Why no bound covers the steps, or empty.
+        earlier: How many of the first steps release 0.1 took.
+        probed: The module has passed the test of the rows' independence at weights with noise.
         assumptions: What the fits so far leave for each certificate.
     """
 
@@ -52,6 +63,15 @@ class Chain:
     known: dict[str, int] = field(default_factory=dict)
     idle: int = 0
     finished: bool = False
+    owed: int = 0
+    stopped: dict[str, int] = field(default_factory=dict)
+    cut: bool = False
+    picked: dict[str, str] = field(default_factory=dict)
+    tainted: list[str] = field(default_factory=list)
+    abandoned: list[str] = field(default_factory=list)
+    void: str = ""
+    earlier: int = 0
+    probed: bool = False
     assumptions: list[str] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
 
@@ -70,7 +90,26 @@ class Chain:
         chain = cls(**copy.deepcopy(dict(state)))
         chain.sampling, chain.stretches = Sampling(**state["sampling"]), as_stretches(state["stretches"])
         chain.snapshots = [Snapshot(**fields) for fields in state["snapshots"]]
+        if chain.format_version == 1:
+            chain._migrate()
         return chain
+
+    def _migrate(self) -> None:
+        """Format 1 wrote the steps that early stopping skipped into the chain, and let a resumed fit add to them."""
+        self.format_version, self.earlier, end = FORMAT_VERSION, self.steps, self.steps
+        if not self.idle:
+            return
+        last, idle = self.snapshots[-1], self.idle
+        stopped = int(last.file.split("-")[1])
+        self.owed = end
+        if last.step == end > stopped >= end - idle:
+            self.move_to(stopped, self.stretches[-1][1])
+            self.snapshots = [*(kept for kept in self.snapshots if kept.step < stopped), replace(last, step=stopped)]
+            self.known = {digest: min(step, stopped) for digest, step in self.known.items()}
+            self.idle, self.cut = idle - (end - stopped), True
+        if self.idle:  # its length may tell where it stopped. Whole plans hide that, if the later fit had the same
+            self.owed = -(-end // self.planned_steps) * self.planned_steps
+            self.assume(STOPPED)
 
     def as_json(self) -> dict[str, Any]:
         """The ledger's copy."""
@@ -85,17 +124,29 @@ class Chain:
         """End the chain at `step`: drop what came later, or add steps on `rows` rows."""
         if step < self.steps:
             self.snapshots = [snapshot for snapshot in self.snapshots if snapshot.step <= step]
-            self.idle = 0
+            self.idle, self.earlier = 0, min(self.earlier, step)
         self.stretches = as_stretches([*head(self.stretches, step), (max(step - self.steps, 0), rows)])
 
-    def idle_until(self, marks: list[int]) -> None:
-        """Count the steps up to the last of `marks` as taken, with the model of the latest snapshot standing still."""
-        if marks:
-            stopped, last = self.steps, self.snapshots[-1]
-            self.move_to(marks[-1], self.stretches[-1][1])
-            self.snapshots += [replace(last, step=step) for step in marks]
-            self.known |= {digest: self.steps for digest, step in self.known.items() if step == stopped}
-            self.idle += self.steps - stopped
+    def idle_until(self, end: int, marks: list[int]) -> None:
+        """Count the steps up to `end` as taken, with the model standing still, and with snapshots at the `marks`."""
+        stopped, last = self.steps, self.snapshots[-1]
+        self.move_to(end, self.stretches[-1][1])
+        self.snapshots += [replace(last, step=step) for step in marks if last.step == stopped]
+        standing = {digest: step for digest, step in self.known.items() if step == stopped}
+        self.stopped, self.known = standing | self.stopped, self.known | dict.fromkeys(standing, end)
+        self.idle += end - stopped
+
+    def know_only(self, weights: str) -> None:
+        """After a request, nothing may go on from other weights than these, at the chain's end."""
+        self.known, self.stopped, self.picked, self.tainted, self.abandoned = {weights: self.steps}, {}, {}, [], []
+
+    def check_sound(self) -> None:
+        """Refuse steps that turned out to break the bound."""
+        if self.void:
+            raise UnlearningError(
+                f"No bound covers this model's training. {self.void} Then train fresh weights in a new `dirpath`, or "
+                "let `Retrain` take over."
+            )
 
     def assume(self, sentence: str) -> None:
         """Put a sentence on every later certificate."""
@@ -119,9 +170,9 @@ class Chain:
         if strangers := sorted(held.each.keys() ^ self.start.keys()):
             raise UnlearningError(f"The model is not built like the one that was trained: see {first_few(strangers)}.")
         try:
-            state: dict[str, Any] = checkpoints.load(folder / snapshot.file)["state"]
+            state: dict[str, Any] = checkpoints.load(folder / snapshot.file).get("state", {})
             if rest := [name for name, text in self.start.items() if name not in state and held.each[name] != text]:
-                start = checkpoints.load(folder / self.snapshots[0].file)["state"]
+                start = checkpoints.load(folder / self.snapshots[0].file).get("state", {})
                 state |= {name: start[name] for name in rest if name in start}
         except UnlearningError as error:
             raise UnlearningError(f"{error} {_REMEDY}") from error

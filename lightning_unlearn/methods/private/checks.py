@@ -19,6 +19,16 @@ def trainer_steps(trainer: Trainer, epoch_steps: int, groups: int) -> int:
     return int(steps)
 
 
+def check_finite(model: LightningModule) -> None:
+    """Refuse weights that hold NaN or infinity."""
+    trained = {name: tensor for name, tensor in named_tensors(model).items() if tensor.requires_grad}
+    if broken := [name for name, tensor in trained.items() if not tensor.isfinite().all()]:
+        raise UnlearningError(
+            f"The weights {first_few(broken)} are not finite, so they cannot be certified. Lower the learning rate, "
+            "and start again from fresh weights."
+        )
+
+
 def untrained_digests(model: LightningModule, digests: Digests) -> dict[str, str]:
     """The digests of all but the trainable parameters."""
     tensors = named_tensors(model)

@@ -11,6 +11,7 @@ from lightning_unlearn.engine.attributes import check_attributes
 from lightning_unlearn.engine.modes import training_mode
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.mechanisms.constants import constant_entries
 from lightning_unlearn.methods.private.base import PrivateChain
 from lightning_unlearn.methods.private.chain import Chain
 from lightning_unlearn.methods.private.private_gradient import ProjectedDescent
@@ -40,7 +41,7 @@ class DescentChain(PrivateChain):
         (optimizer,) = run.trainer.optimizers
         if not isinstance(optimizer, ProjectedDescent):
             raise UnlearningError(f"{self.name} steps by itself, but a callback has put in {type(optimizer).__name__}.")
-        _configure(optimizer, chain)
+        _configure(optimizer, run, chain)
 
     def check_replay(self, run: Run) -> None:
         """Refuse a request whose steps could not be taken, or that would leave a copy of the old weights behind."""
@@ -56,9 +57,10 @@ class DescentChain(PrivateChain):
             return
         model, groups = run.model, self._groups(run, chain.sampling.sample_rate)
         walk = self.walk(run, chain, retained, Digests.of(model).weights, durable=False)
+        walk.planned = steps
         with (
             training_mode(run, ()),
-            own_optimizer(model, lambda: _configure(ProjectedDescent(model.parameters()), chain)),
+            own_optimizer(model, lambda: _configure(ProjectedDescent(model.parameters()), run, chain)),
         ):
             try:
                 run_steps(run.trainer, model, run.lineage.scratch, walk.new_loader(steps, groups), walk, groups)
@@ -75,6 +77,7 @@ class DescentChain(PrivateChain):
         return epoch_steps(max(round(rate * len(rows)), 1), run.ranks.broadcast(rows.batch_size or 1) * run.ranks.size)
 
 
-def _configure(optimizer: ProjectedDescent, chain: Chain) -> ProjectedDescent:
-    optimizer.configure(**{name: chain.settings[name] for name in ("lr", "weight_decay", "radius")})
+def _configure(optimizer: ProjectedDescent, run: Run, chain: Chain) -> ProjectedDescent:
+    settings = {name: chain.settings[name] for name in ("lr", "weight_decay", "radius")}
+    optimizer.configure(**settings, constants=constant_entries(run.model))
     return optimizer

@@ -3,7 +3,10 @@
 That is DP-SGD with a plain optimizer, at the noise multiplier σ = s·normaliser/(ηC).
 """
 
+from contextlib import suppress
 from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_unlearn.accounting.langevin import (
     NETWORK_CLIP,
@@ -18,6 +21,7 @@ from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.langevin_options import Options
 from lightning_unlearn.methods.private.chain import Chain, Snapshot
 from lightning_unlearn.methods.private.descent import DescentChain
+from lightning_unlearn.methods.private.earlier import why_unsound
 from lightning_unlearn.methods.private.steps import Sampling
 
 _MOST_TRAININGS = 1000  # that a request under declared constants may cost
@@ -83,19 +87,37 @@ class SampledChain(NetworkChain):
         step = self.exposure(chain, retained).latest(
             sorted(places), epsilon=self.epsilon, delta=self.delta, noise_multiplier=chain.sampling.noise_multiplier
         )
+        if step and why_unsound(run, chain):  # the start's padding rows have no noise
+            step = 0
         if step < chain.steps:
             self.check_replay(run)
         return chain, retained, places[step]
 
     def forget(self, run: Run, plan: tuple[Chain, int, Snapshot | None]) -> Outcome:
         chain, retained, snapshot = plan
-        total, kept = chain.steps, snapshot.step if snapshot else chain.steps
-        self.restore(run, chain, snapshot)
+        total, kept = chain.steps, self._go_back(run, chain, snapshot)
         chain.move_to(kept, retained)
         self.replay(run, chain, retained, total - kept)
         parameters, reference = self.sampled_claim(run, chain, retained)
-        parameters |= _as_run(chain) | {"steps": total - kept, "train_steps": total - chain.idle}
+        parameters |= _as_run(chain) | {"steps": total - kept, "train_steps": total}
         return self.outcome(run, chain, parameters, reference, total - kept)
+
+    def _go_back(self, run: Run, chain: Chain, snapshot: Snapshot | None) -> int:
+        """Restore that snapshot or, if it is damaged, the latest sound one before it, and return its step."""
+        step = snapshot.step if snapshot else chain.steps
+        try:
+            self.restore(run, chain, snapshot)
+        except UnlearningError as damage:
+            for other in reversed([other for other in chain.snapshots if other.step < step]):
+                with suppress(UnlearningError):
+                    self.restore(run, chain, other)
+                    break
+            else:
+                raise
+            self.check_replay(run)
+            rank_zero_warn(f"{damage} This request goes back to step {other.step:,} instead.")
+            return other.step
+        return step
 
 
 class DeclaredChain(NetworkChain):

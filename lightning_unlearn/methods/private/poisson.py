@@ -4,14 +4,20 @@ import hashlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from lightning_unlearn.data.ids import Indices
 from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.mechanisms.seeding import derive_seed
+from lightning_unlearn.methods.private.draws import Draw, ReseedsWorkers, drawing_from, generators_of
+
+_CPU = torch.device("cpu")
 
 
 def poisson_draw(key: bytes, count: int, rate: float) -> Indices:
@@ -50,7 +56,7 @@ class PoissonSampler:
     def __len__(self) -> int:
         return self.steps * self.groups
 
-    def __iter__(self) -> Iterator[list[int]]:
+    def __iter__(self) -> Iterator[Draw]:
         # Workers draw ahead. With a key for each epoch and batch, how far they got changes no later draw.
         self.sizes.clear()
         for number in range(len(self)):
@@ -58,31 +64,58 @@ class PoissonSampler:
             drawn = group + self.groups * poisson_draw(key, len(range(group, self.rows, self.groups)), self.rate)
             share = drawn[self.rank :: self.ranks]
             self.sizes.append(len(share))
-            yield share.tolist() or [0]  # a module cannot take an empty batch; this row's gradient is dropped
+            draw = Draw(share.tolist() or [0])  # a module cannot take an empty batch; this row's gradient is dropped
+            draw.seed = self.seed(number, "worker")
+            yield draw
+
+    def seed(self, number: int, purpose: str) -> int:
+        """A secret seed for what else this rank draws for a batch of this epoch."""
+        return derive_seed(self.key.hex(), self.epochs, number, self.rank, purpose)
 
 
 class PoissonLoader:
     """Serves a `PoissonSampler`'s batches. It is no DataLoader, so Lightning does not shard it again.
 
+    From the reading of a batch until `rest()`, the global generators run on a secret seed of that batch. So do those
+    that the data set, the `collate_fn` and the other `holders` have.
+
     Attributes:
         size: How many rows were drawn for the batch that was served last. If 0, it holds one stand-in.
     """
 
-    def __init__(self, rows: Rows, sampler: PoissonSampler) -> None:
-        self.rows, self.sampler = rows, sampler
+    def __init__(
+        self, rows: Rows, sampler: PoissonSampler, holders: Sequence[Any] = (), device: torch.device = _CPU
+    ) -> None:
+        self.rows, self.sampler, self._device = rows, sampler, device
         self.size = self._unclaimed = 0
-        self._loader = rows.loader(batch_sampler=sampler, in_order=True)
-        self._epochs = itertools.count()
+        self._loader = loader = rows.loader(batch_sampler=sampler, in_order=True, generator=None)
+        vars(loader)["dataset"] = ReseedsWorkers(rows.dataset, loader.collate_fn)
+        self._holders = [rows.source.dataset, loader.collate_fn, *holders]
+        self._epochs, self._secret = itertools.count(), ExitStack()
 
     def __len__(self) -> int:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
         self.sampler.epochs = next(self._epochs)
-        for batch in self._loader:
+        self.rest()
+        generators = generators_of(self._holders)  # anew, since a hook may make new ones for each epoch
+
+        def prepare(number: int) -> None:
+            self.rest()
+            self._secret.enter_context(drawing_from(self.sampler.seed(number, "step"), generators, self._device))
+
+        prepare(0)
+        for following, batch in enumerate(self._loader, 1):
             self.size = self.sampler.sizes.popleft()
             self._unclaimed += 1
             yield batch
+            prepare(following)
+        self.rest()
+
+    def rest(self) -> None:
+        """Put the generators back as they were before the batch, which hides how much it drew."""
+        self._secret.close()
 
     def claim(self) -> bool:
         """Whether exactly one batch was served since the last call, so that `size` is that of the batch in hand."""

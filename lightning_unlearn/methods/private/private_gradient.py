@@ -1,12 +1,13 @@
 """The gradient of DP-SGD, and the projected step that makes a Langevin chain of it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_unlearn.mechanisms.clipping import clip_
+from lightning_unlearn.mechanisms.constants import constant_entries, held_still
 from lightning_unlearn.mechanisms.noise import GaussianNoise
 from lightning_unlearn.methods.private.row_gradients import RowGradients, add_clipped_
 
@@ -25,6 +26,7 @@ class PrivateGradient:
         self.rows = RowGradients(module)
         self._clip, self._deviation, self._normaliser = clip, noise_multiplier * clip, normaliser
         self._noise = GaussianNoise(key)
+        self.constants = constant_entries(module)
         parameters = list(self.rows.parameters.values())
         kinds: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
         for parameter in parameters:
@@ -59,24 +61,29 @@ class PrivateGradient:
             if parameter.grad is None or parameter.grad.is_sparse:
                 parameter.grad = torch.empty_like(parameter)
             torch.div(total, self._normaliser, out=parameter.grad)
+            if parameter in self.constants:  # with the noise goes the rows' share, so nothing there needs hiding
+                parameter.grad[self.constants[parameter]] = 0
         self.clear()
 
 
 class ProjectedDescent(torch.optim.Optimizer):
     """θ ← Π(θ − η(g + λθ)), onto the ball of that radius about the origin, or with `None` onto everything.
 
-    It has no state, and what a scheduler or a hook writes to `param_groups` has no effect.
+    It has no state, and what a scheduler or a hook writes to `param_groups` has no effect. The `constants` are no part
+    of θ.
     """
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         super().__init__(parameters, {"lr": 0.0})
-        self.configure(lr=0.0, weight_decay=0.0, radius=None)
+        self.configure(lr=0.0, weight_decay=0.0, radius=None, constants={})
 
-    def configure(self, *, lr: float, weight_decay: float, radius: float | None) -> None:
+    def configure(
+        self, *, lr: float, weight_decay: float, radius: float | None, constants: Mapping[nn.Parameter, int]
+    ) -> None:
         """Set η, λ and the radius. Lightning asks for its optimizer before a stored chain's are known."""
         for group in self.param_groups:
             group["lr"] = lr  # for the loggers
-        self._lr, self._keep, self._radius = lr, 1 - lr * weight_decay, radius
+        self._lr, self._keep, self._radius, self._constants = lr, 1 - lr * weight_decay, radius, constants
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -84,8 +91,11 @@ class ProjectedDescent(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure and closure()
         parameters = [tensor for group in self.param_groups for tensor in group["params"] if tensor.requires_grad]
-        for parameter in parameters:
-            parameter.mul_(self._keep).sub_(parameter.grad, alpha=self._lr)
-        if self._radius is not None:
-            clip_(parameters, self._radius)
+        with held_still(self._constants):
+            for parameter in parameters:
+                parameter.mul_(self._keep).sub_(parameter.grad, alpha=self._lr)
+            if self._radius is not None:
+                for parameter, index in self._constants.items():
+                    parameter[index] = 0
+                clip_(parameters, self._radius)
         return loss

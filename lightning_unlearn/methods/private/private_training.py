@@ -6,12 +6,14 @@ from typing import Unpack
 
 from lightning_unlearn.accounting.sampled import SampledGaussian, capacity
 from lightning_unlearn.accounting.search import rounded_up
+from lightning_unlearn.accounting.stretches import forgotten_in, head
 from lightning_unlearn.engine.callback import UnlearningCallback
 from lightning_unlearn.engine.method import Common
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.errors import UnlearningError, check_count, check_number
 from lightning_unlearn.methods.private.base import PrivateChain
 from lightning_unlearn.methods.private.chain import Chain
+from lightning_unlearn.methods.private.earlier import why_unsound
 from lightning_unlearn.methods.private.steps import Sampling
 
 
@@ -67,12 +69,18 @@ class PrivateTraining(UnlearningCallback, PrivateChain):
 
     def foresee(self, run: Run, chain: Chain, end: int) -> None:
         if end > chain.settings["calibrated"]:
+            rows = self._capacity(chain, max(end + chain.idle, chain.owed))
             warnings.warn(
                 f"The noise was calibrated for {chain.settings['calibrated']:,} steps, and this fit goes on to "
-                f"{end:,}. Then epsilon={self.epsilon:g} may cover only {self._capacity(chain, end):,} rows in all. To "
+                f"{end:,}. Then epsilon={self.epsilon:g} may cover only {rows:,} rows in all. To "
                 "plan for several fits, give the first one `total_steps`.",
                 stacklevel=2,
             )
+
+    def exposure(self, chain: Chain, retained: int) -> SampledGaussian:
+        return SampledGaussian(
+            chain.sampling.sample_rate, forgotten_in(head(chain.stretches, _charged(chain)), retained)
+        )
 
     def check(self, run: Run) -> tuple[Chain, int]:
         chain, retained = self.stored_chain(run)
@@ -81,12 +89,17 @@ class PrivateTraining(UnlearningCallback, PrivateChain):
         )
         if reached > self.epsilon:
             raise UnlearningError(
-                f"With this request, {chain.stretches[0][1] - retained:,} rows are forgotten. The {chain.steps:,} "
+                f"With this request, {chain.stretches[0][1] - retained:,} rows are forgotten. The {_charged(chain):,} "
                 f"steps of training certify them at epsilon={rounded_up(reached)}, and the budget of "
-                f"epsilon={self.epsilon:g} at delta={self.delta:g} covers {self._capacity(chain, chain.steps):,} rows. "
-                "Ask again with the larger `epsilon`, or let `Retrain` take over."
+                f"epsilon={self.epsilon:g} at delta={self.delta:g} covers {self._capacity(chain, _charged(chain)):,} "
+                "rows. Ask again with the larger `epsilon`, or let `Retrain` take over."
             )
         self.check_latest(run, chain)
+        if problem := why_unsound(run, chain):
+            raise UnlearningError(
+                "No bound covers this model: release 0.1 trained it with noise on its embedding's padding row, and the "
+                f"module fails its test there. Let `Retrain` take over. The test found: {problem}"
+            )
         return chain, retained
 
     def forget(self, run: Run, plan: tuple[Chain, int]) -> Outcome:
@@ -95,9 +108,15 @@ class PrivateTraining(UnlearningCallback, PrivateChain):
         parameters, reference = self.sampled_claim(run, chain, retained)
         sampling = chain.sampling
         noise_scale = sampling.noise_multiplier * sampling.grad_clip / sampling.normaliser
-        parameters |= {"steps": chain.steps - chain.idle, "noise_scale": noise_scale}
+        parameters |= {"steps": _charged(chain), "noise_scale": noise_scale}
         return self.outcome(run, chain, parameters, reference, steps=0)
 
     def _capacity(self, chain: Chain, steps: int) -> int:
         budget = {"epsilon": self.epsilon, "delta": self.delta, "noise_multiplier": chain.sampling.noise_multiplier}
         return capacity(chain.sampling.sample_rate, steps, chain.stretches[0][1], **budget)
+
+
+def _charged(chain: Chain) -> int:
+    """A later fit may use up what an early stop left of the calibrated steps: the run is then one of that length."""
+    calibrated: int = chain.settings["calibrated"]
+    return min(chain.steps, calibrated) if chain.steps - chain.idle <= calibrated else chain.steps

@@ -24,8 +24,9 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _FIX = "`opacus.validators.ModuleValidator.fix(model)` swaps such layers for ones that work"
 _COUPLED = (
     "A row's gradient depends on the other rows of its batch, so clipping does not bound its influence. The usual "
-    "causes are class weights or `ignore_index` under a mean, batch statistics, mixup and contrastive terms. Compute "
-    "one loss for each row from that row alone, with `reduction='none'`, and return their `.mean()`."
+    "causes are class weights or `ignore_index` under a mean, batch statistics, mixup, contrastive terms, and padding "
+    "to the batch's longest row without a mask. Compute one loss for each row from that row alone, with "
+    "`reduction='none'`, and return their `.mean()`."
 )
 
 
@@ -65,7 +66,7 @@ def check_rows_apart(module: nn.Module, gradients: RowGradients, loss: Loss, cou
     """Refuse a loss that couples rows, by comparing the gradients of `count` sample rows across batches.
 
     This finds class weights, batch statistics, mixup, contrastive terms and summed losses. It is a test on a few rows
-    at the starting weights, and no proof.
+    at the present weights, and no proof.
     """
 
     def by_row(places: Sequence[int], seed: int = 0) -> list[Tensor]:
@@ -82,9 +83,21 @@ def check_rows_apart(module: nn.Module, gradients: RowGradients, loss: Loss, cou
         return [rows * len(places) for rows in found]
 
     def first_differs(one: list[Tensor], other: list[Tensor]) -> bool:
-        change = row_norms([a[:1] - b[:1] for a, b in zip(one, other, strict=True)])
+        return differ(one, other, slice(1))
+
+    def differ(one: list[Tensor], other: list[Tensor], among: slice = slice(None)) -> bool:
+        change = row_norms([a[among] - b[among] for a, b in zip(one, other, strict=True)]).max()
         return bool(change > tolerance * row_norms(one).nan_to_num(0.0, 0.0).max() + _NEGLIGIBLE)
 
+    copies = [0] * 2 * _BATCH
+    drawn = by_row(copies)
+    by_place = differ(drawn, [rows[:1] for rows in drawn])
+    if by_place and not any(differ(drawn, by_row(copies, seed)) for seed in range(1, 4)):
+        raise UnlearningError(
+            "A row's gradient depends on its place in the batch, and so on the rows before it. The usual cause is a "
+            "seed that `training_step` or `collate_fn` sets by itself. Draw without seeding: each batch gets a secret "
+            "seed."
+        )
     with _without_dropout(module):
         for row in range(0, count, 2):
             # One shape and one seed give the first row the same random draws in both batches.

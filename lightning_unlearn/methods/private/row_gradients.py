@@ -10,6 +10,7 @@ from opacus.grad_sample import GradSampleHooks
 from opacus.grad_sample.functorch import ft_compute_per_sample_gradient, prepare_layer
 from opacus.layers import DPGRU, DPLSTM, DPRNN
 from torch import Tensor, nn
+from torch.nn import functional
 
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.clipping import clip_factor, working_device
@@ -115,6 +116,8 @@ def _by_row(layer: nn.Module, inputs: list[Tensor], backprops: Tensor) -> dict[T
     if type(layer) is nn.Linear and backprops.ndim == 2:  # spares a copy of the weights for every row
         left, right = backprops.to(layer.weight.dtype), inputs[0].to(layer.weight.dtype)
         return {layer.weight: Outer(left, right), layer.bias: left}
+    if type(layer) is nn.EmbeddingBag:
+        return {layer.weight: _bags_by_row(layer, backprops, *inputs)}
     rule = GradSampleHooks.GRAD_SAMPLERS.get(type(layer), ft_compute_per_sample_gradient)
     # Autocast may have run the layer in another type than that of its inputs.
     inputs = [value.to(backprops.dtype) if value.is_floating_point() else value for value in inputs]
@@ -124,6 +127,28 @@ def _by_row(layer: nn.Module, inputs: list[Tensor], backprops: Tensor) -> dict[T
         for rows in found.values():
             rows[:, layer.padding_idx] = 0
     return found
+
+
+def _bags_by_row(
+    layer: nn.EmbeddingBag,
+    backprops: Tensor,
+    words: Tensor,
+    offsets: Tensor | None = None,
+    weights: Tensor | None = None,
+) -> Tensor:
+    """Opacus's rule trains the padding, and counts a repeated word once. Here each bag gets a table of its own."""
+    rows, size, padding = len(backprops), layer.num_embeddings, layer.padding_idx
+    places = torch.arange(len(words), device=words.device)
+    bags = places[:, None] if offsets is None else torch.bucketize(places, offsets[:rows], right=True) - 1
+    own = words + size * bags
+    own = own if padding is None else own.where(words != padding, padding)
+    options: dict[str, Any] = {"mode": layer.mode, "include_last_offset": layer.include_last_offset}
+    with torch.enable_grad():
+        tables = layer.weight.detach().repeat(rows, 1).requires_grad_()
+        output = functional.embedding_bag(
+            own, tables, offsets, per_sample_weights=weights, padding_idx=padding, **options
+        )
+        return torch.autograd.grad(output, tables, backprops.to(output.dtype))[0].view(rows, size, -1)
 
 
 def row_norms(gradients: Sequence[ByRow]) -> Tensor:

@@ -1,100 +1,161 @@
 """Runs a module's own `training_step` on a few rows, to see that it keeps them apart."""
 
 import inspect
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import EarlyStopping
-from lightning.pytorch.utilities.seed import isolate_rng
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor
+from torch import Tensor, nn
+from torchmetrics import Metric
 
-from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn._lightning.probes import batch_on_device
 from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.mechanisms.constants import held_still
+from lightning_unlearn.methods.private.draws import drawing_from, generators_of
 from lightning_unlearn.methods.private.row_checks import check_layers, check_rows_apart
 from lightning_unlearn.methods.private.row_gradients import RowGradients
-from lightning_unlearn.store.state import Attributes, digest_each, scrub_model
+from lightning_unlearn.store.objects import leaves
+from lightning_unlearn.store.state import Attributes, digest, digest_each
 
 _SAMPLE = 8
+_CANDIDATES = 64  # among which the sample takes the shortest row and the longest
+_NOISE = 0.25  # of a layer's output, for inputs of size 1: above the tolerance of 16 bits, and short of saturating
 
 
-def monitored(trainer: Trainer) -> list[str]:
-    """The metrics that can stop training or change its learning rate."""
-    names = [callback.monitor for callback in callbacks_of(trainer) if isinstance(callback, EarlyStopping)]
-    return sorted({*names, *(config.monitor for config in trainer.lr_scheduler_configs if config.monitor)})
+class Probe:
+    """Refuses a module in which a row can reach the weights other than through its own clipped gradient.
 
+    It leaves the module, the optimizer and all generators as they were, so that its rows leave no trace.
 
-def probe_training_step(trainer: Trainer, model: LightningModule, rows: Rows, gradients: RowGradients) -> None:
-    """Refuse a module in which a row can reach the weights other than through its own clipped gradient."""
-    check_layers(model)
-    places = np.unique(np.linspace(0, len(rows) - 1, _SAMPLE).astype(int)).tolist()
-    takes_index = len(inspect.signature(model.training_step).parameters) > 1
-    logged: set[str] = set()
+    Attributes:
+        logged: The names that `training_step` would log.
+        updated: The names of the torchmetrics objects that it updates.
+    """
 
-    def loss(picked: Sequence[int], seed: int) -> Tensor:
-        for seed_one in (torch.manual_seed, np.random.seed, random.seed):
-            seed_one(seed)
-        batch = batch_on_device(trainer, collate(picked))
-        with trainer.precision_plugin.train_step_context():
-            output = model.training_step(batch, 0) if takes_index else model.training_step(batch)
+    def __init__(self, trainer: Trainer, model: LightningModule, rows: Rows, gradients: RowGradients) -> None:
+        self._trainer, self._model, self._gradients = trainer, model, gradients
+        self.logged, self.updated = set[str](), set[str]()
+        self._holders = [rows.source.dataset, rows.source.collate_fn, model, vars(trainer)["datamodule"]]
+        self._generators = generators_of(self._holders)
+        self._takes_index = len(inspect.signature(model.training_step).parameters) > 1
+        with self._seeded(0):
+            self._count, self._collate = _sample(rows)
+
+    def check(self, constants: Mapping[nn.Parameter, int]) -> None:
+        """Before the first step: at the weights in hand, and with noise on them."""
+        self._check_writes()
+        self._check_apart()
+        self.check_with_noise(constants)
+
+    def check_again(self, constants: Mapping[nn.Parameter, int]) -> None:
+        """After some steps, when the module may have begun to mix its rows."""
+        self._generators = generators_of(self._holders)
+        self._check_writes()
+        try:
+            self._check_apart()
+        except UnlearningError:  # a well-fitted row's gradient is mostly rounding, so this alone must not cost the fit
+            self.check_with_noise(constants)
+
+    def check_with_noise(self, constants: Mapping[nn.Parameter, int]) -> None:
+        """With noise on all but the `constants`. Layers, gates and biases that start at zero hide what they couple."""
+        source = torch.Generator().manual_seed(0)
+        with self._rehearsal():
+            with held_still(constants):
+                for parameter in self._gradients.parameters.values():
+                    inputs = parameter.shape[1:].numel()
+                    noise = torch.randn(parameter.shape, generator=source) * _NOISE / max(inputs, 1) ** 0.5
+                    parameter.detach().add_(noise.to(parameter))
+            self._check_apart()
+
+    def _check_writes(self) -> None:
+        check_layers(self._model)
+        one, other = (self._written([row % self._count for row in pair]) for pair in ((0, 1), (-2, -1)))
+        if written := [name for name, text in one.items() if other.get(name) != text]:
+            raise UnlearningError(
+                f"`training_step` writes to {first_few(written)} from its batch, as a data-dependent initialisation or "
+                "a moving codebook does. That has no clip and no noise. Let only the optimizer learn from the rows."
+            )
+
+    def _check_apart(self) -> None:
+        with self._rehearsal():
+            check_rows_apart(self._model, self._gradients, self._loss, self._count, _tolerance(self._trainer))
+
+    def _seeded(self, seed: int) -> AbstractContextManager[None]:
+        return drawing_from(seed, self._generators, self._trainer.strategy.root_device)
+
+    def _loss(self, picked: Sequence[int], seed: int) -> Tensor:
+        model, trainer = self._model, self._trainer
+        with self._seeded(seed):
+            batch = batch_on_device(trainer, self._collate(picked))
+            with trainer.precision_plugin.train_step_context():
+                output = model.training_step(batch, 0) if self._takes_index else model.training_step(batch)
         value = output.get("loss") if isinstance(output, Mapping) else output
         if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
             raise UnlearningError(f"`training_step` must return the mean loss of its batch, but gave {value!r:.80}.")
         return value
 
-    def weights_after(picked: Sequence[int]) -> dict[str, str]:
-        with _rehearsal(model, logged):
-            loss(picked, 0)
-            return digest_each({name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad})
+    def _written(self, picked: Sequence[int]) -> dict[str, str]:
+        with self._rehearsal():
+            self._loss(picked, 0)
+            settings = [{name: group[name] for name in group.keys() - {"params"}} for group in self._groups()]
+            return digest_each(self._gradients.parameters) | {
+                name: digest([group.get(name) for group in settings]) for name in set().union(*settings)
+            }
 
-    with isolate_rng():
-        collate = _collator(rows, places)
-    one, other = (weights_after([row % len(places) for row in pair]) for pair in ((0, 1), (-2, -1)))
-    if written := [name for name, text in one.items() if other.get(name) != text]:
-        raise UnlearningError(
-            f"`training_step` writes to {first_few(written)} from its batch, as a data-dependent initialisation or a "
-            "moving codebook does. That has no clip and no noise. Let only the optimizer learn from the rows."
-        )
-    with _rehearsal(model, logged):
-        check_rows_apart(model, gradients, loss, len(places), _tolerance(trainer))
-    for name in monitored(trainer):
-        if {name, name.removesuffix("_epoch"), name.removesuffix("_step")} & logged:
-            raise UnlearningError(
-                f"Early stopping or a scheduler watches {name!r}, which `training_step` computes from the rows without "
-                "noise, so they would steer training outside the bound. Watch a metric of held-out data."
-            )
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
 
-
-@contextmanager
-def _rehearsal(model: LightningModule, logged: set[str]) -> Iterator[None]:
-    """Undo what `training_step` does to the attributes and the trainable weights, and note what it would log."""
-    attributes = Attributes(model)
-    weights = {tensor: tensor.detach().clone() for tensor in model.parameters() if tensor.requires_grad}
-    try:
-        with isolate_rng(), shadowed(model, log=lambda name, *_, **__: logged.add(name)):
+    @contextmanager
+    def _rehearsal(self) -> Iterator[None]:
+        """Undo what `training_step` does, and note what it would log."""
+        model, trainer = self._model, self._trainer
+        weights = {tensor: tensor.detach().clone() for tensor in self._gradients.parameters.values()}
+        metrics = {name: module for name, module in model.named_modules() if isinstance(module, Metric)}
+        counts = {name: metric.update_count for name, metric in metrics.items()}
+        with ExitStack() as stack:
+            stack.callback(model.zero_grad)
+            stack.callback(lambda: [tensor.detach().copy_(values) for tensor, values in weights.items()])
+            stack.callback(Attributes(model).restore)
+            for group in self._groups():
+                stack.callback(group.update, dict(group))
+            stack.enter_context(shadowed(trainer, should_stop=trainer.should_stop))
+            stack.enter_context(shadowed(model, log=lambda name, *_, **__: self.logged.add(name)))
             yield
-    finally:
-        attributes.restore()
-        for tensor, values in weights.items():
-            tensor.detach().copy_(values)
-        scrub_model(model)
+            self.updated |= {name for name, metric in metrics.items() if metric.update_count != counts[name]}
 
 
-def _collator(rows: Rows, places: list[int]) -> Callable[[Sequence[int]], Any]:
-    """Read each row once, since a data set may augment it from a generator of its own."""
+def _sample(rows: Rows) -> tuple[int, Callable[[Sequence[int]], Any]]:
+    """How many sample rows there are, and a function that collates some. A short one comes first, then the longest.
+
+    Each is read once, since a data set may augment it.
+    """
     dataset, collate = rows.dataset, rows.source.collate_fn
+    places = _spread(len(rows), _CANDIDATES)
     items = dataset.__getitems__(places)
-    if isinstance(items, list) and len(items) == len(places):
-        return lambda picked: collate([_copy(items[index]) for index in picked])
-    return lambda picked: collate(dataset.__getitems__([places[index] for index in picked]))  # it batches by itself
+    picks = _spread(len(places), _SAMPLE)
+    if not (isinstance(items, list) and len(items) == len(places)):  # it batches by itself
+        return len(picks), lambda picked: collate(dataset.__getitems__([places[picks[index]] for index in picked]))
+    sizes = [sum(map(_size, leaves(item))) for item in items]
+    if min(sizes) < max(sizes):
+        picks = list(dict.fromkeys([sizes.index(min(sizes)), sizes.index(max(sizes)), *picks]))[:_SAMPLE]
+    sample = [items[index] for index in picks]
+    return len(sample), lambda picked: collate([_copy(sample[index]) for index in picked])
+
+
+def _spread(length: int, count: int) -> list[int]:
+    return sorted(set(np.linspace(0, length - 1, count).astype(int).tolist()))
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, Tensor | np.ndarray):
+        return int(np.prod(value.shape))
+    return len(value) if isinstance(value, Sized) else 1
 
 
 def _copy(item: Any) -> Any:

@@ -1,5 +1,7 @@
 """Makes the steps of a Lightning loop those of DP-SGD, and stops a loop that strays from them."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +10,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_unlearn.engine.ranks import Ranks
 from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.mechanisms.constants import held_still
 from lightning_unlearn.methods.private.poisson import PoissonLoader
 from lightning_unlearn.methods.private.private_gradient import PrivateGradient
-from lightning_unlearn.methods.private.row_probe import probe_training_step
+from lightning_unlearn.methods.private.row_probe import Probe
+
+_PROBED_STEPS = {
+    4**power for power in range(2, 16)
+}  # the rows' independence is tested again before these, and the last
 
 
 @dataclass(frozen=True)
@@ -29,21 +36,30 @@ class PrivateSteps(Callback):
     Attributes:
         loader: The one that the loop reads.
         steps: How many gradients were released.
+        planned: How many are to be.
+        void: Why no bound covers the steps taken, if that came to light only after them.
     """
 
     loader: PoissonLoader
+    probe: Probe
 
     def __init__(self, sampling: Sampling, ranks: Ranks, key: bytes) -> None:
-        self.steps = 0
+        self.steps = self.planned = 0
+        self.void = ""
         self._sampling, self._ranks, self._key = sampling, ranks, key
         self._gradient: PrivateGradient | None = None
         self._covered: set[torch.Tensor] = set()
         self._batches = 0  # since the last step
         self._reported = 0
+        self._collected = False
+        self._batch = ExitStack()
         self._first_step: int | None = None
 
     def before_steps(self) -> None:
         """The first batch is about to be read."""
+
+    def after_probe(self) -> None:
+        """The module has passed its first test, and no step has been taken."""
 
     def after_step(self) -> None:
         """The weights have moved."""
@@ -52,8 +68,17 @@ class PrivateSteps(Callback):
         """Whether every step that the Trainer has taken was one of these."""
         return self._first_step is None or trainer.global_step - self._first_step <= self.steps
 
+    def check_late(self, check: Callable[[], None]) -> None:
+        """Make a check on all ranks, whose failure also voids the steps so far."""
+        try:
+            self._ranks.together(check)
+        except UnlearningError as error:
+            self.void = str(error) if self.steps else ""
+            raise
+
     def release_model(self) -> None:
         """Take the hooks off the model."""
+        self._end_batch()
         if self._gradient is not None:
             self._gradient.rows.remove()
         self._gradient = None
@@ -62,6 +87,10 @@ class PrivateSteps(Callback):
         """Release the model, and take this callback off the Trainer."""
         self.release_model()
         trainer.callbacks = [other for other in trainer.callbacks if other is not self]  # type: ignore[attr-defined]
+
+    def _end_batch(self) -> None:
+        self._batch.close()
+        self.loader.rest()
 
     @property
     def _open(self) -> PrivateGradient:
@@ -77,7 +106,11 @@ class PrivateSteps(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._gradient is None:  # as late as this, the module has set up what its `training_step` needs
             self._attach(trainer, pl_module)
+        elif not self._batches and (self.steps + 1 == self.planned or self.steps + 1 in _PROBED_STEPS):
+            self.check_late(lambda: self.probe.check_again(self._open.constants))
+        self._batch.enter_context(held_still(self._open.constants))  # against weight decay, and the module's own writes
         self._batches += 1
+        self._collected = False
         if not self.loader.claim():
             raise UnlearningError(
                 "Training is not reading its Poisson batches one at a time, so the accounting would not hold. Remove "
@@ -95,6 +128,7 @@ class PrivateSteps(Callback):
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._open.collect(scale=self.loader.size * trainer.accumulate_grad_batches)
+        self._collected = True
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         if not self._batches:
@@ -116,14 +150,24 @@ class PrivateSteps(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._open.rows.expect(0)
+        self._end_batch()
         if not self.in_step(trainer):
             raise UnlearningError(
                 "The module's `optimizer_step` went around Lightning's optimizer, so the gradient had no noise. Call "
                 "`optimizer.step(closure=optimizer_closure)` there, and start again from fresh weights."
             )
+        if not self._collected:
+            self.void = (
+                "`training_step` returned no loss for a batch, so one row could take the others out of a step. Always "
+                "return the loss: a row whose gradient is not finite is dropped by itself."
+            )
+            raise UnlearningError(self.void)
         if self._reported < self.steps:
             self._reported = self.steps
             self.after_step()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end_batch()  # `on_train_batch_start` may have ended the epoch
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.release_model()
@@ -140,4 +184,10 @@ class PrivateSteps(Callback):
         self._covered = set(gradient.rows.parameters.values())
         self._first_step = trainer.global_step
         self._ranks.together(self.before_steps)
-        self._ranks.together(lambda: probe_training_step(trainer, model, self.loader.rows, gradient.rows))
+
+        def probe() -> None:
+            self.probe = Probe(trainer, model, self.loader.rows, gradient.rows)
+            self.probe.check(gradient.constants)
+            self.after_probe()
+
+        self._ranks.together(probe)

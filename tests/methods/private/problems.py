@@ -64,6 +64,43 @@ class Quadratic(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1.0)
 
 
+def sentences(lengths=None):
+    """Rows of several lengths, padded with 0 to the longest of each batch."""
+    generator = torch.Generator().manual_seed(0)
+    lengths = lengths or [2 + row % 6 for row in range(ROWS)]
+    rows = [(torch.randint(1, 20, (length,), generator=generator), row % 2) for row, length in enumerate(lengths)]
+    return DataLoader(rows, 20, collate_fn=pad)
+
+
+def pad(rows):
+    words, labels = zip(*rows, strict=True)
+    return nn.utils.rnn.pad_sequence(list(words), batch_first=True), torch.tensor(labels)
+
+
+class Bag(L.LightningModule):
+    """Adds up its words. Unless it is `masked`, it counts on the padding's being zero."""
+
+    def __init__(self, words=nn.Embedding, masked=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.middle, self.out = words(20, 4, padding_idx=0), nn.Identity(), nn.Linear(4, 2)
+        self.masked = masked
+
+    def training_step(self, batch, batch_idx):
+        hidden = self.middle(self.words(batch[0]))
+        hidden = hidden * (batch[0] != 0)[..., None] if self.masked else hidden
+        return F.cross_entropy(self.out(hidden.sum(1) if hidden.ndim == 3 else hidden), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.1, weight_decay=0.1)
+
+
+def held_out():
+    return DataLoader(
+        TensorDataset(*(-part[:20] if part.ndim > 1 else part[:20] for part in loader().dataset.tensors)), 20
+    )
+
+
 class At(L.Callback):
     """Does something to the Trainer once it has taken that many steps."""
 

@@ -68,17 +68,17 @@ def test_a_run_resumes_on_another_number_of_ranks_with_its_noise_and_count(metho
 
 @both_methods
 @pytest.mark.parametrize(
-    ("stopper", "charged"),
-    [(partial(At, 4, stop), 4), (partial(EarlyStopping, "val_loss", stopping_threshold=1e9), 12)],
+    ("stopper", "assumed"),
+    [(partial(At, 4, stop), True), (partial(EarlyStopping, "val_loss", stopping_threshold=1e9), False)],
     ids=["by the clock", "by the model"],
 )
-def test_ranks_that_stop_early_are_accounted_as_one_is(method, stopper, charged):
+def test_ranks_that_stop_early_are_accounted_as_one_is(method, stopper, assumed):
     model, trainer = Classifier(), trainer_for(method(), stopper(), **TWO)
     trainer.fit(model, loader(5), loader(5))
     certificate = trainer.unlearn([0], model=model, train_dataloaders=loader(5))
     certificate.verify(model)
-    assert certificate.parameters["stretches"] == [[charged, 1]]
-    assert any("stopped short" in sentence for sentence in certificate.assumptions) == (charged < 12)
+    assert certificate.parameters["stretches"] == [[12, 1]]
+    assert any("before its plan" in sentence for sentence in certificate.assumptions) == assumed
 
 
 @both_methods

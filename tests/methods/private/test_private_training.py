@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Subset, WeightedRandomSampler
 
 from lightning_unlearn import PrivateTraining, Retrain, UnlearningError
 from lightning_unlearn.engine.positions import SAME_ORDER
-from tests.methods.private.problems import BUDGET, ROWS, At, Classifier, Quadratic, crash, flat, loader, stop
+from tests.methods.private.problems import BUDGET, ROWS, At, Classifier, Quadratic, crash, flat, loader
 from tests.support import trainer_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no `val_dataloader`", "ignore:Be aware that when using")
@@ -121,8 +121,10 @@ def test_rows_that_share_an_id_all_count():
         trainer.unlearn(["person 2"])
 
 
-def test_a_run_that_stopped_early_is_accounted_as_it_ran():
-    _, trainer = fitted(At(3, stop))
+def test_an_interrupted_run_is_accounted_as_it_ran():
+    trainer = trainer_for(private(), At(3, crash))
+    with pytest.raises(OSError, match="went down"):
+        trainer.fit(Classifier(), loader())
     certificate = trainer.unlearn([0])
     assert certificate.parameters["stretches"] == [[3, 1]]
     assert certificate.epsilon < 0.7
@@ -132,7 +134,7 @@ def test_a_run_that_stopped_early_is_accounted_as_it_ran():
 def test_a_stop_that_was_read_off_the_model_is_charged_for_the_whole_plan():
     _, trainer = fitted(EarlyStopping("val_loss", stopping_threshold=1e9), max_epochs=3)
     certificate = trainer.unlearn([0])
-    assert (certificate.parameters["steps"], certificate.parameters["stretches"]) == (6, [[18, 1]])
+    assert (certificate.parameters["steps"], certificate.parameters["stretches"]) == (18, [[18, 1]])
     assert any("val_loss" in sentence for sentence in certificate.assumptions)
 
 
@@ -212,11 +214,11 @@ def test_a_new_model_gets_the_stored_weights_and_a_damaged_file_is_refused():
 )
 def test_trainer_options_keep_the_accounting(callbacks, options):
     model, trainer = fitted(*(make() for make in callbacks), **options)
+    assert model.served[:3] != model.served[len(model.served) // 2 :][:3]
     trained, certificate = flat(model), trainer.unlearn([0])
     assert certificate.parameters["steps"] == trainer.global_step
     assert 0.99 < certificate.epsilon <= 1
     assert torch.equal(flat(model), trained)
-    assert model.served[:3] != model.served[len(model.served) // 2 :][:3]
 
 
 def test_two_ranks_take_the_very_steps_of_one():
@@ -295,7 +297,7 @@ def test_a_module_that_would_void_the_bound_is_refused(model, message):
         ([partial(GradientAccumulationScheduler, {1: 2})], {}, None, "sampling rate"),
         ([partial(EarlyStopping, "train_loss")], {}, None, "held-out"),
         ([partial(At, 1, lambda trainer: setattr(trainer, "accumulate_grad_batches", 2))], {}, None, "constant"),
-        ([], {}, lambda: loader(sampler=WeightedRandomSampler([1.0] * ROWS, ROWS)), "same chance"),
+        ([], {}, lambda: loader(sampler=WeightedRandomSampler([1.0] * ROWS, ROWS)), "favours some"),
         ([], {}, lambda: iter(loader()), "map-style"),
     ],
 )

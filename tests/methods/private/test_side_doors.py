@@ -46,10 +46,13 @@ class Averages(Classifier):
 def test_a_copy_of_the_dropped_steps_cannot_reach_the_clean_checkpoint():
     model, trainer = Averages(), trainer_for(Langevin(**BUDGET))
     trainer.fit(model, loader())
-    assert trainer.unlearn([0]).parameters["steps"] == 0  # the bound covers every iterate so far
-    with pytest.raises(UnlearningError, match="`average` looks like a copy"):
+    average = model.average
+    assert trainer.unlearn([0]).parameters["steps"] == 0
+    assert model.average is None  # as before the fit
+    model.kept = average
+    with pytest.raises(UnlearningError, match="`kept` looks like a copy"):
         trainer.unlearn(range(20))
-    model.average = None
+    model.kept = None
     assert trainer.unlearn(range(20)).epsilon == 0
 
 
@@ -91,7 +94,9 @@ def test_a_later_fit_keeps_the_assumption_on_an_earlier_stop():
     trainer_for(private(total_steps=15), At(3, stop)).fit(model, loader())
     trainer = trainer_for(private())
     trainer.fit(model, loader())
-    assert any("stopped short" in sentence for sentence in trainer.unlearn([0]).assumptions)
+    certificate = trainer.unlearn([0])
+    assert certificate.parameters["stretches"] == [[15, 1]]  # the later fit used up what the stop had left
+    assert any("ended a fit before its plan" in sentence for sentence in certificate.assumptions)
 
 
 class WarmsUp(Classifier):
