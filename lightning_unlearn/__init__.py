@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_unlearn import records
 from lightning_unlearn._old_paths import OldPaths
+from lightning_unlearn._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from lightning_unlearn.data.request_files import read_ids as read_ids
@@ -55,7 +56,6 @@ _HOMES = {
     "read_ids": "data.request_files",
 }
 __all__ = list(_HOMES)
-__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:

@@ -4,11 +4,13 @@ import copy
 import math
 from collections import deque
 from collections.abc import Mapping
+from enum import Enum
 from functools import partial
 from pathlib import Path
 from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch import callbacks as known
@@ -17,9 +19,12 @@ from lightning.pytorch.trainer.states import RunningStage
 
 from lightning_unlearn._lightning.fit_loop import drop_loaders
 from lightning_unlearn._lightning.loss_scale import reset_loss_scale
+from lightning_unlearn.store.attributes import ELSEWHERE
+from lightning_unlearn.store.objects import is_plain, reachable
 
 # These belong to the user's call of `fit`, and not to training itself.
 _ONE_OFF = (known.BatchSizeFinder, known.LearningRateFinder, known.ModelSummary, known.BasePredictionWriter)
+_LIBRARIES = ("lightning.", "fsspec.", "rich.")  # whose objects Lightning's own callbacks hold
 _DEPTH = 6  # of containers within containers, which may also hold themselves
 
 
@@ -65,20 +70,30 @@ def unknown_state(callback: Callback) -> dict[str, Any]:
     return {name: value for name, value in vars(callback).items() if name not in resettable}
 
 
-def reset_copy(callback: Callback) -> Callback:
+def reset_copy(callback: Callback, trainer: Trainer | None = None) -> Callback:
     """A copy with containers of its own. One of Lightning's is also as if it had never run."""
-    return reset_copies([callback])[0]
+    return reset_copies([callback], trainer=trainer)[0]
 
 
-def reset_copies(callbacks: list[Callback], earlier: Mapping[int, Callback] | None = None) -> list[Callback]:
-    """Reset copies that refer to each other wherever the callbacks do, or to their `earlier` selves, by id."""
+def reset_copies(
+    callbacks: list[Callback], earlier: Mapping[int, Callback] | None = None, trainer: Trainer | None = None
+) -> list[Callback]:
+    """Reset copies that refer to each other wherever the callbacks do, or to their `earlier` selves, by id.
+
+    With a `trainer`, each also gets its own helper objects, but for those that it shares with the model or the data.
+    """
+    shared = set() if trainer is None or all(map(is_lightnings, callbacks)) else _held_by(trainer)
     twins = {id(callback): copy.copy(callback) for callback in callbacks}
-    others = twins | {key: twins[id(later)] for key, later in (earlier or {}).items()}
+    others: dict[int, Any] = twins | {key: twins[id(later)] for key, later in (earlier or {}).items()}
 
     def copied(value: Any, depth: int) -> Any:
         if isinstance(value, MethodType) and id(value.__self__) in others:
             return MethodType(value.__func__, others[id(value.__self__)])
-        if depth == _DEPTH or not isinstance(value, list | dict | set | deque):
+        if shared and depth < _DEPTH and id(value) not in others and id(value) not in shared and _holds_figures(value):
+            others[id(value)] = helper = copy.deepcopy(value) if isinstance(value, torch.Tensor) else copy.copy(value)
+            if is_plain(value):
+                vars(helper).update(copied(vars(value), depth + 1))
+        if depth >= _DEPTH or not isinstance(value, list | dict | set | deque):
             return others.get(id(value), value)
         duplicate: Any = copy.copy(value)
         if not isinstance(value, set):
@@ -93,10 +108,28 @@ def reset_copies(callbacks: list[Callback], earlier: Mapping[int, Callback] | No
     return [twins[id(callback)] for callback in callbacks]
 
 
-def training_copies(pristine: list[tuple[Callback, Callback]], root: Path) -> list[Callback]:
+def _held_by(trainer: Trainer) -> set[int]:
+    model = trainer.lightning_module
+    holders = [*(model.modules() if model else ()), trainer.fit_loop._data_source.instance]
+    return set(map(id, reachable(holders, (Trainer, Callback))))
+
+
+def _holds_figures(value: object) -> bool:
+    """Whether a callback may keep a statistic in it. A larger tensor is the model's own, or is refused."""
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1 and not value.requires_grad
+    if isinstance(value, (*ELSEWHERE, torch.nn.Module, Enum, dict)):
+        return False
+    return isinstance(value, np.ndarray) or (is_plain(value) and not type(value).__module__.startswith(_LIBRARIES))
+
+
+def training_copies(
+    pristine: list[tuple[Callback, Callback]], root: Path, trainer: Trainer | None = None
+) -> list[Callback]:
     """From callbacks and their unused copies to new ones of those that shape a training. They save under `root`."""
     copies = []
-    for number, twin in enumerate(reset_copies([unused for _, unused in pristine], {id(c): u for c, u in pristine})):
+    earlier = {id(callback): unused for callback, unused in pristine}
+    for number, twin in enumerate(reset_copies([unused for _, unused in pristine], earlier, trainer)):
         if isinstance(twin, known.ModelCheckpoint):
             twin.dirpath = str(root / f"checkpoints-{number}")
         if isinstance(twin, known.ModelCheckpoint) or not isinstance(twin, (*_ONE_OFF, known.Checkpoint)):

@@ -12,8 +12,8 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_unlearn import __version__
 from lightning_unlearn._lightning.host import model_hyperparameters
+from lightning_unlearn._version import __version__
 from lightning_unlearn.accounting.bounds import find_bound
 from lightning_unlearn.engine.algorithm import Algorithm
 from lightning_unlearn.engine.leftovers import leftover_name
@@ -28,6 +28,7 @@ from lightning_unlearn.records.idsets import NO_IDS, contains
 from lightning_unlearn.records.ledger import now
 from lightning_unlearn.store import checkpoints
 from lightning_unlearn.store.checkpoints import STAMP, Stamp
+from lightning_unlearn.store.holdings import layout_of
 from lightning_unlearn.store.state import Digests, named_tensors, plain_name, write_state
 
 
@@ -37,6 +38,7 @@ def commit(method: Method, algorithm: Algorithm, run: Run, outcome: Outcome, cos
     digests = Digests.of(run.model, known={name: run.before.each[name] for name in algorithm.untouched(run.model)})
     run.ranks.agree(digests.model, "The ranks ended with different weights, so no certificate is issued.")
     checkpoint = _clean_checkpoint(run, digests, outcome.absent)
+    layout = layout_of(checkpoint["state_dict"])
     assumptions = [sentence for sentences in run.ranks.gather(run.assumptions) for sentence in sentences]
 
     def write() -> tuple[Certificate, dict[str, Any]]:
@@ -46,7 +48,7 @@ def commit(method: Method, algorithm: Algorithm, run: Run, outcome: Outcome, cos
             *(leftover_name(run, name) for name in old if name not in purged),
             *(relative_to(lineage, p) for p in outcome.leftovers),
         ]
-        certificate = _certificate(method.name, needs, run, outcome, digests.model, assumptions, leftovers)
+        certificate = _certificate(method.name, needs, run, outcome, digests.model, layout, assumptions, leftovers)
         obsolete = outcome.obsolete if needs.prepared else [*outcome.obsolete, lineage.state]
         state = history.facts.state if needs.prepared else {}
         changes = {
@@ -135,7 +137,14 @@ def _clean_checkpoint(run: Run, digests: Digests, absent: Collection[str]) -> di
 
 
 def _certificate(
-    name: str, needs: Needs, run: Run, outcome: Outcome, model_digest: str, assumptions: list[str], leftovers: list[str]
+    name: str,
+    needs: Needs,
+    run: Run,
+    outcome: Outcome,
+    model_digest: str,
+    layout: str,
+    assumptions: list[str],
+    leftovers: list[str],
 ) -> Certificate:
     history = run.history
     bound = find_bound(outcome.parameters["bound"])
@@ -156,7 +165,7 @@ def _certificate(
     certificate = Certificate(
         method=name,
         created=now(),
-        versions=_versions(),
+        versions=_versions() | {"checkpoint_layout": layout},
         request_id=history.pending_request_id,
         kind=bound.KIND,
         epsilon=epsilon,

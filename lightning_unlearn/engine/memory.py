@@ -37,17 +37,17 @@ class Memory:
         memory: Memory = vars(trainer).setdefault("_unlearning_memory", cls())
         copies = {id(callback): twin for callback, twin in memory.pristine}  # these also reach a spawned process
         memory.pristine = [
-            (callback, copies.get(id(callback)) or _unused(callback))
+            (callback, copies.get(id(callback)) or _unused(callback, trainer))
             for callback in callbacks_of(trainer)
             if not isinstance(callback, Method)
         ]
         return memory
 
 
-def _unused(callback: Callback) -> Callback:
+def _unused(callback: Callback, trainer: Trainer) -> Callback:
     if is_lightnings(callback):  # it can be reset at any time, with its settings of today
         return reset_copy(callback)
     if id(callback) not in _UNUSED:
-        _UNUSED[id(callback)] = reset_copy(callback)
+        _UNUSED[id(callback)] = reset_copy(callback, trainer)
         weakref.finalize(callback, _UNUSED.pop, id(callback))
     return _UNUSED[id(callback)]

@@ -33,7 +33,7 @@ from lightning_unlearn.records.certificate import Certificate
 from lightning_unlearn.records.history import Facts, History
 from lightning_unlearn.records.idsets import contains, merge, tally, union
 from lightning_unlearn.records.lineage import Lineage
-from lightning_unlearn.store.checkpoints import Stamp
+from lightning_unlearn.store.checkpoints import Stamp, check_intact
 from lightning_unlearn.store.state import Digests, named_tensors, scrub_model
 
 
@@ -76,11 +76,11 @@ class Request:
             history = history or ranks.on_zero(lambda: self._adopt(rows, digests))
             self.run = run = Run(trainer, self.model, ranks, Lineage(folder), history, digests, stack=self.stack)
             run.step = max(history.facts.logged_steps, host.logged_steps(trainer))
-            if not history.facts.swept:
+            if unswept := not history.facts.swept:
                 finish(method, self.algorithm, run)
 
             kind = Withdrawal if needs.forgets_rows else GivenData
-            scope = kind(method, needs, run, self.arguments, loader, rows, self.adopting, self.behind)
+            scope = kind(method, needs, run, self.arguments, loader, rows, self.adopting, self.behind, unswept)
             if not scope.resolve():
                 self._record(scope)
                 return self._result(self._latest_certificate(), {})
@@ -99,6 +99,9 @@ class Request:
             self.checkpoint = host.resolve_checkpoint(trainer, arguments.ckpt_path)
             if self.checkpoint is None:
                 raise UnlearningError(f"There is no checkpoint for `ckpt_path={arguments.ckpt_path!r}`. Give its path.")
+            path = Path(self.checkpoint)
+            if Lineage(path.parent).owns(path) and path.is_file():  # Lightning would read a clean one unchecked
+                check_intact(path)
             stamp = Stamp.of(host.restore_checkpoint(trainer, self.checkpoint, arguments.weights_only))
         check_callbacks(callbacks_of(trainer), model)
         digests = Digests.of(model)

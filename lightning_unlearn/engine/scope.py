@@ -37,6 +37,7 @@ class Scope(ABC):
     Attributes:
         loader: The training data, if it is at hand. `rows` are its rows, if the method reads them.
         behind: How many requests the model has been through, if that is known.
+        unswept: The request before this one was killed after its commit, and has only now been finished.
         new: The ids that are new to the ledger. `ignored` of them match no row.
     """
 
@@ -48,6 +49,7 @@ class Scope(ABC):
     rows: Rows | None
     adopting: bool
     behind: int | None
+    unswept: bool
     new: Ids = field(default_factory=lambda: NO_IDS)
     ignored: int = 0
 

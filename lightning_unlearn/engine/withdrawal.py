@@ -43,7 +43,7 @@ class Withdrawal(Scope):
                     "is for adopting a model: leave it out, or check `dirpath`."
                 )
         ids = forget_ids(arguments.forget, self.method.ids, history, known)
-        if not len(ids) and not len(history.pending):
+        if not len(ids) and not len(history.pending) and not self.unswept:
             raise UnlearningError("The request is empty, and none is unfinished. Pass at least one row to forget.")
         unknown = without(ids, history.trained) if tracked else ids[:0]
         if len(unknown) and arguments.missing == "error":

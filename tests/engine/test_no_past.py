@@ -1,6 +1,7 @@
 """A request's model is the same whatever the forgotten row held: its draws, scales and rates have no past."""
 
 import random
+from types import SimpleNamespace
 
 import lightning as L
 import numpy as np
@@ -138,6 +139,30 @@ def test_a_limit_that_a_hook_set_from_the_old_model_is_not_inherited():
     assert trainer.global_step == 18
     trainer.unlearn([1])
     assert method.cost["training_steps"] == 6
+
+
+def test_a_callback_starts_without_the_statistics_in_its_helpers():
+    peaks = []
+
+    class Meter(L.Callback):
+        def __init__(self):
+            self.helper, self.scalar = SimpleNamespace(peak=0.0, array=np.zeros(1)), torch.zeros(())
+
+        def on_train_batch_start(self, trainer, model, batch, batch_idx):
+            peak = float(batch[0].max())
+            self.helper.peak += peak
+            self.helper.array += peak
+            self.scalar += peak
+            self.clock.steps += 1
+
+        def on_train_end(self, trainer, model):
+            peaks.append(max(self.helper.peak, self.helper.array[0], float(self.scalar)))
+
+    model, meter = Net(), Meter()
+    model.clock = meter.clock = SimpleNamespace(steps=0)  # which they must go on sharing
+    trainer, _ = fitted(Retrain(), model, loader(Loud(1e6)), meter)
+    trainer.unlearn([1])
+    assert peaks[0] > 1e6 and peaks[1] < 100 and model.clock.steps == 12
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def train(run: Run, public: Collection[str], epochs: int | None = None) -> int:
     _tune_again(run, public, flags)
     scrub_model(model)
     guard = _Guard(run)
-    callbacks = training_copies(Memory.of(outer).pristine, root)
+    callbacks = training_copies(Memory.of(outer).pristine, root, outer)
     if own := sorted({type(callback).__name__ for callback in callbacks if not is_lightnings(callback)}):
         run.assumptions.append(f"The callbacks {', '.join(own)} bring nothing of the old model into the training.")
     loader = run.loader()
