@@ -73,6 +73,8 @@ def _latest(contents: Contents, tables: Unchecked, folder: Path) -> Iterator[str
         copy = Certificate.load(path)
     if copy != certificate:  # no later certificate vouches for either
         yield f"its latest certificate differs from {path}. If that file is the damaged one, delete it"
+    if any("seconds" not in issued.cost for issued in contents.issued):
+        yield "a certificate's cost lacks its seconds"
     weights: dict[str | None, int] = dict(tables.rows("weights"))
     if (facts.checkpoint, weights.get(facts.checkpoint_weights)) != (f"clean-{latest.number:04d}.ckpt", latest.number):
         yield "it does not name the latest clean checkpoint"

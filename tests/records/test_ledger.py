@@ -165,6 +165,7 @@ def test_a_refused_request_does_not_migrate():
         (b"\1\0\0\0" * 48, b"\1\0\0\0" * 47 + b"\3\0\0\0"),  # a count
         (b"\2p3", b"\2p7"),  # the withdrawn id
         (b"done", b"dond"),
+        (b'"seconds"', b'"secondr"'),
         (b"trackedtrue", b"trackeetrue"),
         (b'"num_retained": 47', b'"num_retained": 46'),
         (b'"request_id": "first"', b'"request_id": "firsu"'),
