@@ -68,10 +68,10 @@ def __dir__() -> list[str]:
     return __all__
 
 
-def _digest_model(model: Any) -> str:
+def _digest_model(model: Any, layout: str | None) -> str:
     from lightning_unlearn.store.checkpoints import digest_of
 
-    return digest_of(model)
+    return digest_of(model, layout)
 
 
 records.digest_model = _digest_model

@@ -24,6 +24,7 @@ from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.engine.stamping import old_checkpoints, relative_to
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.records.certificate import Certificate
+from lightning_unlearn.records.claims import issued_name
 from lightning_unlearn.records.idsets import NO_IDS, contains
 from lightning_unlearn.records.ledger import now
 from lightning_unlearn.store import checkpoints
@@ -42,13 +43,13 @@ def commit(method: Method, algorithm: Algorithm, run: Run, outcome: Outcome, cos
     assumptions = [sentence for sentences in run.ranks.gather(run.assumptions) for sentence in sentences]
 
     def write() -> tuple[Certificate, dict[str, Any]]:
-        old = old_checkpoints(run)
+        old, name = old_checkpoints(run), issued_name(method.name, type(method).__module__, outcome.parameters)
         purged = [name for name, stamped in old.items() if stamped and method.purge_checkpoints]
         leftovers = [
             *(leftover_name(run, name) for name in old if name not in purged),
             *(relative_to(lineage, p) for p in outcome.leftovers),
         ]
-        certificate = _certificate(method.name, needs, run, outcome, digests.model, layout, assumptions, leftovers)
+        certificate = _certificate(name, needs, run, outcome, digests.model, layout, assumptions, leftovers)
         obsolete = outcome.obsolete if needs.prepared else [*outcome.obsolete, lineage.state]
         state = history.facts.state if needs.prepared else {}
         changes = {

@@ -3,4 +3,4 @@
 from collections.abc import Callable
 from typing import Any
 
-digest_model: Callable[[Any], str]  # what `Certificate.verify` needs of tensors; the root package supplies it
+digest_model: Callable[[Any, str | None], str]  # what `Certificate.verify` needs of tensors, set by the root package

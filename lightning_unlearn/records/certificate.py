@@ -4,67 +4,29 @@ import hashlib
 import json
 import os
 import textwrap
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from lightning_unlearn import records
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.claims import check_claim
 from lightning_unlearn.records.fields import check_forms, check_types, without_repeats
 from lightning_unlearn.records.files import atomic_write
+from lightning_unlearn.records.statement import FORMAT_VERSION, Statement
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
-FORMAT_VERSION = 1
-
 
 @dataclass(frozen=True, kw_only=True)
-class Certificate:
-    """What was forgotten, from which model, under which guarantee. It holds no ids and no noise key.
-
-    Attributes:
-        kind: `exact`, `certified`, `conditional` (rests on something unproved or declared) or `empirical`.
-        epsilon: With `delta`, how far the model can be told from the reference. 0 if exact, `None` if empirical.
-        reference: The run that this model cannot be told from.
-        parameters: All that is needed to recompute ε, as run. `parameters["bound"]` names the formula.
-        assumptions: What the user vouched for.
-        num_forgotten: Rows, over all requests so far; so is `num_retained`.
-        request_digest: A digest of the ids, keyed from the ledger.
-        model_digest: A digest of every parameter and buffer.
-        previous: The `digest` of the certificate before this one.
-        leftovers: Known files that still carry the forgotten rows' influence, relative to the lineage's folder.
-    """
-
-    format_version: int = FORMAT_VERSION
-    method: str
-    created: str
-    versions: Mapping[str, str]
-    request_id: str | None
-    kind: str
-    epsilon: float | None
-    delta: float | None
-    reference: str
-    parameters: Mapping[str, Any]
-    assumptions: tuple[str, ...]
-    num_forgotten: int
-    num_retained: int | None
-    request_digest: str
-    model_digest: str
-    previous: str | None
-    leftovers: tuple[str, ...]
+class Certificate(Statement):
+    """A `Statement` of one deletion, which can be saved, loaded and verified."""
 
     @property
     def digest(self) -> str:
         """A digest of every field, which the next certificate carries as `previous`."""
         return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()
-
-    @property
-    def forgets_rows(self) -> bool:
-        """False for the record of a request about something else, such as a feature. It says nothing about rows."""
-        return self.parameters.get("forgets_rows") is not False
 
     def to_json(self) -> str:
         """The text that `save` writes."""
@@ -118,7 +80,10 @@ class Certificate:
             raise UnlearningError(f"The certificate's parameters lack {error}.") from error
         except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
             raise UnlearningError(f"The certificate is not consistent. {error}") from error
-        if model is not None and records.digest_model(model) != self.model_digest:
+        if (
+            model is not None
+            and records.digest_model(model, self.versions.get("checkpoint_layout")) != self.model_digest
+        ):
             raise UnlearningError(
                 "The model's digest differs from the certificate's. This is another model, or it was trained, "
                 "cast or edited after the certificate was issued."

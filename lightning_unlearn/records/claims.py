@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning_unlearn.accounting.bounds import Bound, all_bounds, find_bound
 from lightning_unlearn.accounting.claim import Claim, require
 from lightning_unlearn.errors import first_few
-
-if TYPE_CHECKING:
-    from lightning_unlearn.records.certificate import Certificate
+from lightning_unlearn.records.statement import Statement
 
 _NO_ROWS = "No row was forgotten."
 
 
-def check_claim(certificate: "Certificate") -> None:
+def check_claim(certificate: Statement) -> None:
     """Raise `ValueError` on a contradiction, and `KeyError` on a missing parameter."""
     bound, parameters = find_bound(certificate.parameters.get("bound")), certificate.parameters
     require(certificate.kind == bound.KIND, f"Its kind is {certificate.kind!r}, but its bound is {bound.KIND!r}.")
@@ -42,7 +40,7 @@ def issued_name(name: str, module: str, parameters: Mapping[str, Any]) -> str:
     return f"{module}.{name}" if usurps else name
 
 
-def _check_epsilon(certificate: "Certificate", bound: Bound) -> None:
+def _check_epsilon(certificate: Statement, bound: Bound) -> None:
     stated, delta = certificate.epsilon, certificate.delta
     epsilon = bound.epsilon(certificate.parameters, delta)
     if epsilon is None or stated is None or certificate.kind == "exact":
@@ -52,7 +50,7 @@ def _check_epsilon(certificate: "Certificate", bound: Bound) -> None:
     require(consistent, f"It claims ε = {stated} at δ = {delta}, but its parameters give ε = {epsilon}.")
 
 
-def _check_rows(certificate: "Certificate") -> None:
+def _check_rows(certificate: Statement) -> None:
     require(isinstance(certificate.parameters.get("forgets_rows", True), bool), "`forgets_rows` is not true or false.")
     if certificate.forgets_rows:
         require(certificate.num_forgotten > 0, "It is about forgotten rows, but counts none.")

@@ -3,10 +3,13 @@
 import random
 import shutil
 
+import pytest
 import torch
 
-from lightning_unlearn import UnlearningError
+from lightning_unlearn import NoisyFinetune, Retrain, UnlearningError
 from lightning_unlearn.cli import main
+from lightning_unlearn.records.lineage import Lineage
+from lightning_unlearn.store.state import digest_each
 from tests.contract.cases import every_method
 from tests.support import People, files_in, fitted, flip, loader, state_of, trainer_for
 
@@ -36,8 +39,6 @@ def test_a_flipped_bit_changes_nothing_or_is_named(case):
     shutil.copytree("lineage", "intact")
     expected, draw = request(case, weights), random.Random(type(trainer.callbacks[0]).__name__)
     for path, content in sorted(files.items()):
-        if path.suffix == ".bin":
-            continue
         shutil.rmtree("lineage")
         shutil.copytree("intact", "lineage")
         place = draw.choice([place for place, byte in enumerate(content) if byte])
@@ -47,3 +48,33 @@ def test_a_flipped_bit_changes_nothing_or_is_named(case):
             assert request(case, weights) == expected, (path, place)
         except UnlearningError as error:
             assert path.name in str(error), (path, place)
+
+
+def test_a_damaged_clean_checkpoint_is_not_gone_on_from():
+    trainer, model = fitted(method := NoisyFinetune(epsilon=1.0, delta=1e-5, recovery_epochs=0))
+    trainer.unlearn([0])
+    path, weight = method.checkpoint_path, model.layers[0].weight.detach().numpy().tobytes()
+    flip(path, path.read_bytes().index(weight), 1)
+    with pytest.raises(UnlearningError, match=path.name):
+        trainer.unlearn([1], ckpt_path=path)
+
+
+def test_a_stamp_cannot_stand_in_for_a_trained_layer():
+    trainer, _ = fitted(method := Retrain())
+    certificate = trainer.unlearn([0])
+    checkpoint = torch.load(method.checkpoint_path)
+    dropped = {name: checkpoint["state_dict"].pop(name) for name in ("layers.3.weight", "layers.3.bias")}
+    checkpoint["lightning_unlearn"]["absent"] |= digest_each(dropped)
+    torch.save(checkpoint, "forged.ckpt")
+    with pytest.raises(UnlearningError, match="does not hold the trained weights"):
+        certificate.verify("forged.ckpt")
+
+
+def test_an_empty_request_finishes_an_erasure_that_was_cut_short(monkeypatch):
+    trainer, model = fitted(Retrain(dirpath="lineage"))
+    with monkeypatch.context() as patch, pytest.raises(UnlearningError):
+        patch.setattr(Lineage, "sweep", None)
+        trainer.unlearn([0])
+    assert main(["history", "lineage"]) == 1
+    trainer.unlearn([]).verify(model)
+    assert main(["history", "lineage"]) == 0
