@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from lightning_unlearn.engine.randomness import SeedWatch
+
 torch.set_num_threads(1)  # tests fork, which OpenMP's threads do not survive
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 
@@ -15,6 +17,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     environment = dict(os.environ)
     torch.manual_seed(0)
+    monkeypatch.setattr(SeedWatch, "reseeded_in_a_run", False)
     yield
     os.environ.clear()
     os.environ.update(environment)

@@ -12,6 +12,7 @@ from lightning_unlearn.engine.checks import check_strategy, method_of, refuse_ol
 from lightning_unlearn.engine.fitting import Fitting
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.method import Common, Method
+from lightning_unlearn.engine.randomness import SeedWatch
 from lightning_unlearn.engine.stamping import Stamper
 from lightning_unlearn.engine.trainer import Trainer
 from lightning_unlearn.errors import UnlearningError
@@ -28,6 +29,7 @@ class UnlearningCallback(Method):
         super().__init__(**common)
         self._fitting: Fitting | None = None
         self._watch: Watch | None = None
+        self._seeds = SeedWatch()
         # `setup` would be too late: it has not run in a new process, nor in the caller of a spawned fit.
         pl.Trainer.unlearn = Trainer.unlearn  # type: ignore[attr-defined]
 
@@ -42,6 +44,7 @@ class UnlearningCallback(Method):
         refuse_old_namespace(trainer, pl_module)
         Memory.of(trainer)
         note_loss_scale(trainer)
+        self._seeds = SeedWatch()
         watch_checkpoints(trainer, Stamper(trainer))
         if stage == "fit":
             method_of(trainer)
@@ -63,6 +66,7 @@ class UnlearningCallback(Method):
     on_test_start = on_predict_start = on_validation_start
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._seeds.end()
         fitting, watch, self._fitting, self._watch = self._fitting, self._watch, None, None
         if watch:
             watch.note()
@@ -71,6 +75,7 @@ class UnlearningCallback(Method):
                 fitting.end()
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        self._seeds.end()
         fitting, self._fitting = self._fitting, None
         if fitting:
             with fitting.stack, suppress(UnlearningError, OSError):  # the first error is the one to report

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType
 
+import torch
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
@@ -18,9 +19,22 @@ from lightning_unlearn.mechanisms.seeding import derive_seed, fresh_seed, seeded
 _CLOSED = (Trainer, Logger)
 
 
+class SeedWatch:
+    """torch knows the seed that it was last given. That is the user's, unless a run reseeds, as some transforms do."""
+
+    reseeded_in_a_run = False
+
+    def __init__(self) -> None:
+        self._seed = torch.initial_seed()
+
+    def end(self) -> None:
+        """The run is over."""
+        SeedWatch.reseeded_in_a_run |= torch.initial_seed() != self._seed
+
+
 @contextmanager
 def drawing_anew(run: Run, sources: Sources, *, reads_rows: bool) -> Iterator[None]:
-    """Start the global generators from the seed of `seed_everything`, or else from the system's entropy.
+    """Start the global generators again from the user's seed or, if that is unknown, from the system's entropy.
 
     Those that the data, the model and the callbacks hold start from a seed that is the same on every rank, as the
     shuffle of a sampler may have to be. The caller gets its own state back.
@@ -28,8 +42,10 @@ def drawing_anew(run: Run, sources: Sources, *, reads_rows: bool) -> Iterator[No
     data = [run.opaque, run.rows and run.rows.source, sources.val, sources.built_val, sources.datamodule]
     holders = [*data, run.model, *callbacks_of(run.trainer)] if reads_rows else []
     seed = derive_seed("request", os.environ.get("PL_GLOBAL_SEED"))
-    with seeded(fresh_seed(), run.device), reseeded(holders, seed, _CLOSED):
-        reset_seed()
+    own = torch.initial_seed() if run.history.facts.watched and not SeedWatch.reseeded_in_a_run else None
+    with seeded(fresh_seed() if own is None else own, run.device), reseeded(holders, seed, _CLOSED):
+        if own is None or str(own) == os.environ.get("PL_GLOBAL_SEED"):
+            reset_seed()  # as `seed_everything` did, if it was called
         end_workers(holders, _CLOSED)
         yield
     if reads_rows:  # these are saved with the model

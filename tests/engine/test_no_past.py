@@ -53,14 +53,23 @@ def test_no_generator_remembers_the_forgotten_row(method):
     torch.testing.assert_close(*ends, rtol=0, atol=1e-20)
 
 
-def test_without_seed_everything_each_request_draws_anew():
+class Reseeding(People):
+    """As transforms do that give an image and its mask the same crop."""
+
+    def __getitem__(self, index):
+        torch.manual_seed(index)
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize(("rows", "repeats"), [(People, True), (Reseeding, False)])
+def test_a_request_starts_from_the_seed_that_torch_got_unless_the_rows_gave_it(rows, repeats):
     ends = []
     for _ in range(2):
         torch.manual_seed(0)
-        trainer, model = fitted(Retrain())
+        trainer, model = fitted(Retrain(), None, loader(rows()))
         trainer.unlearn([1])
         ends.append(state_of(model))
-    assert not same_bits(*ends)
+    assert same_bits(*ends) == repeats
 
 
 def test_persistent_workers_start_anew():
