@@ -4,13 +4,17 @@ Every sum here adds whole numbers that float64 holds exactly. A row's result the
 batch and on any number of threads, which an ordinary norm or matrix product does not promise.
 """
 
+import itertools
 import math
 
+import psutil
 import torch
 from torch import Tensor
 
 UNIT = 2**15  # the integer that stands for 1.0
 MAX_WIDTH = 2**18  # columns for which the sum in `_norm_above` stays exact
+DIGIT_SCALES = tuple(2.0 ** (16 * digit - 28) for digit in range(4))  # what a 1 stands for in each of `digits`
+MAX_VALUE = 2.0**34  # that those digits hold
 _NORM_GRID = 2**17
 _PROJECTION_STD = 32
 
@@ -29,6 +33,42 @@ def unit_rows(features: Tensor, norm: float | None = None) -> tuple[Tensor, Tens
     rows = torch.nn.functional.pad(features.double(), (0, 1), value=bias)
     rows, divisor = _shrink(rows, 0.0 if norm is None else math.hypot(norm, bias))
     return rows, divisor / bias
+
+
+def digits(values: Tensor) -> list[Tensor]:
+    """Values of any size below `MAX_VALUE` as four 16-bit digits, the least first, so that no scale has to be guessed.
+
+    >>> [int(digit) for digit in digits(torch.tensor(17.0, dtype=torch.float64))]
+    [0, 4096, 1, 0]
+    """
+    rest, found = (values / DIGIT_SCALES[0]).round(), []
+    for _ in DIGIT_SCALES:
+        carry = (rest / 2**16).round()
+        found.append(rest - carry * 2**16)
+        rest = carry
+    return found
+
+
+def digit_rows(features: Tensor) -> Tensor:
+    """Each digit of the features in turn, and a bias entry of 1. The digits fit in int16."""
+    parts = digits(features.double())
+    for digit, above in itertools.pairwise(parts):
+        over = (digit >= 2**15).double()
+        digit.sub_(over, alpha=2**16)
+        above.add_(over)
+    return torch.nn.functional.pad(torch.cat(parts, dim=1), (0, 1), value=1.0)
+
+
+def memory_problem(width: int, bytes_per_entry: int = 10) -> str | None:
+    """Why a square matrix of that width does not fit, if it does not. By default, for `Ridge`'s sums and factor."""
+    needed, memory = bytes_per_entry * width**2, psutil.virtual_memory().total
+    if needed <= memory:
+        return None
+    return (
+        f"Sums over {width - 1:,} features take {needed / 1e9:,.1f} GB, and this machine has {memory / 1e9:,.1f} GB of "
+        f"memory. Use at most {math.isqrt(memory // bytes_per_entry) - 1:,} features: fewer layers, coarser grids, a "
+        "lower `max_features` or less `expansion`."
+    )
 
 
 def random_projection(width: int, expansion: int, seed: int) -> Tensor:

@@ -1,17 +1,23 @@
 """The part of a `LinearProbe` that sees the data."""
 
-from enum import IntEnum
+from enum import IntFlag
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+
+from lightning_unlearn.errors import UnlearningError
 
 
-class Form(IntEnum):
+class Form(IntFlag):
     """How a head turns a unit row x into an output for each row w of its weights."""
 
     LINEAR = 0  # w · x
     REGRESSION = 1  # w · x, times the factor by which x was shrunk
     GAUSSIAN = 2  # the log-density of x under N(w, spread²), plus a log-prior
+    SCORES = 4  # a least-squares fit to ±1, and no logit. `log_prior` and the last column of `spread` calibrate it
+    MULTILABEL = 8  # each output is a label of its own
+    CENTRED = 16  # x is the raw features less the means that `spread` holds, and a 1
 
 
 class LinearHead(nn.Module):
@@ -48,10 +54,32 @@ class LinearHead(nn.Module):
 
     def forward(self, rows: Tensor, stretch: Tensor) -> Tensor:
         form = int(self.form)
-        if form == Form.GAUSSIAN:  # in float64, since a narrow spread makes the three terms cancel
+        if form & Form.CENTRED:
+            centred = rows - functional.pad(self.spread[0, :-1], (0, 1))
+            return (centred @ self.weight.double().T).to(self.weight.dtype)
+        if form & Form.GAUSSIAN:  # in float64, since a narrow spread makes the three terms cancel
             means, spread = self.weight.double(), self.spread.double()
             weighted = means / spread.square()
             distances = rows.square() @ spread.pow(-2).T - 2 * rows @ weighted.T + (means * weighted).sum(dim=1)
             return (self.log_prior - spread.log().sum(dim=1) - distances / 2).to(self.weight.dtype)
         outputs = rows.to(self.weight.dtype) @ self.weight.T
-        return outputs * stretch.to(outputs.dtype) if form == Form.REGRESSION else outputs
+        return outputs * stretch.to(outputs.dtype) if form & Form.REGRESSION else outputs
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        """From `forward`'s result to probabilities of the same shape."""
+        form = int(self.form)
+        if form & Form.REGRESSION:
+            raise UnlearningError("This head was fitted on real targets, so it has no probabilities. Call the probe.")
+        apart = form & Form.MULTILABEL or outputs.shape[1] == 1
+        logits = outputs.double()
+        if form & Form.SCORES:
+            if not apart:  # the targets have this mean in every row
+                logits = logits - logits.mean(dim=1, keepdim=True) + (2 / logits.shape[1] - 1)
+            logits = self._log_weight(logits) - (self._log_weight(-logits) if apart else 0)
+        return (logits.sigmoid() if apart else logits.softmax(dim=1)).to(self.weight.dtype)
+
+    def _log_weight(self, scores: Tensor) -> Tensor:
+        """Least squares estimates a probability, but blurs it and lets it fall below zero. This undoes both."""
+        softness, sharpness = self.log_prior.double().clamp_min(1e-4), self.spread[:, -1]
+        steps = (scores + 1) / (2 * softness)
+        return sharpness * torch.where(steps < -30, steps, functional.softplus(steps).log())

@@ -29,8 +29,10 @@ _LOADING: ContextVar[Any] = ContextVar("loading", default=None)  # Lightning doe
 class LinearProbe(LightningModule):
     """A frozen backbone, whose features are scaled to norm at most 1, and a linear head.
 
-    Integer targets are labels, and floating-point targets are values to regress on. It logs `train_loss`, `val_loss`
-    and `test_loss`, and for labels `val_acc` and `test_acc`.
+    One integer target for a row is its label, `num_classes` integers or booleans are flags for several labels, and
+    floating-point targets are values to regress on. It logs `train_loss`, `val_loss` and `test_loss`, and for labels
+    `val_acc` and `test_acc`. For flags those are the share of right flags, and `val_exact_match` and
+    `test_exact_match` the share of rows with no wrong one.
 
     Args:
         backbone: From inputs to features; `nn.Identity()` for ready ones. It is frozen and kept in eval mode, and
@@ -97,8 +99,8 @@ class LinearProbe(LightningModule):
         return self
 
     @torch.no_grad()
-    def encode(self, inputs: Any) -> tuple[Tensor, Tensor]:
-        """The fixed-point rows that the head sees, and the column of factors by which they were shrunk."""
+    def raw_features(self, inputs: Any) -> Tensor:
+        """The backbone's features, one flat row for each input."""
         self.backbone.eval()  # BatchNorm statistics would take in the rows
         features = apply_model(self.backbone, inputs, self.output)
         if features.ndim < 2 or features.shape[1:].numel() != self.num_features:
@@ -106,19 +108,34 @@ class LinearProbe(LightningModule):
                 f"`num_features` is {self.num_features}, but the backbone returned a batch of shape "
                 f"{tuple(features.shape)}. Correct it, or remove the backbone's own classifier."
             )
-        rows, stretch = unit_rows(features.flatten(1), self.feature_norm)
+        return features.flatten(1)
+
+    @torch.no_grad()
+    def encode(self, inputs: Any) -> tuple[Tensor, Tensor]:
+        """The fixed-point rows that the head sees, and the column of factors by which they were shrunk."""
+        rows, stretch = unit_rows(self.raw_features(inputs), self.feature_norm)
         if self.projection is not None:
             rows, further = expand(rows, self.projection)
             stretch = stretch * further
         return rows, stretch
 
     def forward(self, inputs: Any) -> Tensor:
-        rows, stretch = self.encode(inputs)
-        outputs: Tensor = self.head(rows / UNIT, stretch)
+        if int(self.head.form) & Form.CENTRED:
+            rows = functional.pad(self.raw_features(inputs).double(), (0, 1), value=1.0)
+            stretch = rows[:, -1:]
+        else:
+            rows, stretch = self.encode(inputs)
+            rows = rows / UNIT
+        outputs: Tensor = self.head(rows, stretch)
         return outputs
 
+    @torch.no_grad()
+    def predict_proba(self, inputs: Any) -> Tensor:
+        """Each class's probability, in the shape of the outputs. A single output gives that of the label 1."""
+        return self.head.probabilities(self.forward(inputs))
+
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        self.head.form.fill_(Form.REGRESSION if self.unpack(batch)[1].is_floating_point() else Form.LINEAR)
+        self.head.form.fill_(self._form_for(self.unpack(batch)[1]))
         return self._step(batch, "train")
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
@@ -154,12 +171,17 @@ class LinearProbe(LightningModule):
             complete(checkpoint, self.state_dict(), [*beside, *map(Path, filter(None, folders))])
         set_stamp(self, stamp)
 
+    def _form_for(self, targets: Tensor) -> Form:
+        if targets.is_floating_point():
+            return Form.REGRESSION
+        return Form.MULTILABEL if targets.shape[1:].numel() == self.num_classes > 1 else Form.LINEAR
+
     def _step(self, batch: Any, stage: str) -> Tensor:
         inputs, targets = self.unpack(batch)
-        outputs, hits = self(inputs), None
-        if targets.is_floating_point():
+        outputs, hits, form = self(inputs), None, self._form_for(targets)
+        if form == Form.REGRESSION:
             loss = functional.mse_loss(outputs, targets.to(outputs.dtype).reshape(outputs.shape))
-        elif self.num_classes == 1:
+        elif self.num_classes == 1 or form == Form.MULTILABEL:
             loss = functional.binary_cross_entropy_with_logits(outputs.flatten(), targets.flatten().to(outputs.dtype))
             hits = (outputs.flatten() > 0) == targets.flatten()
         else:
@@ -169,4 +191,6 @@ class LinearProbe(LightningModule):
         log(f"{stage}_loss", loss)
         if hits is not None and stage != "train":
             log(f"{stage}_acc", hits.float().mean())
+            if form == Form.MULTILABEL:
+                log(f"{stage}_exact_match", hits.view(outputs.shape).all(dim=1).float().mean())
         return loss

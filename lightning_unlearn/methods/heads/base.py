@@ -1,6 +1,7 @@
 """The driver of every method that fits a `LinearProbe` from cached features."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
@@ -13,10 +14,10 @@ from lightning_unlearn.engine.callback import UnlearningCallback
 from lightning_unlearn.engine.needs import Loop, Needs
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.mechanisms.fixed_point import DIGIT_SCALES, memory_problem
 from lightning_unlearn.mechanisms.seeding import seeded
 from lightning_unlearn.methods.heads.caching import Caching
 from lightning_unlearn.methods.heads.encoder import Encoder
-from lightning_unlearn.methods.heads.features import FeatureRows
 from lightning_unlearn.methods.heads.format_1 import upgraded
 from lightning_unlearn.methods.heads.health import Health
 from lightning_unlearn.methods.heads.store import Change, HeadState, HeadStore
@@ -39,6 +40,7 @@ class CachedHead(Algorithm, Head):
     Attributes:
         regresses: It takes floating-point targets as well as labels.
         multilabel: It takes a flag for each output as well.
+        square_bytes: The least memory that it needs for each entry of a square matrix as wide as the features.
         epsilon: With `delta`, the most that a release may claim.
         noise_seed: Makes `Task.noise` repeatable, for tests.
     """
@@ -52,6 +54,7 @@ class CachedHead(Algorithm, Head):
     )
     regresses = False
     multilabel = False
+    square_bytes = 0
     epsilon = 0.0
     delta = 0.0
     noise_seed: int | None = None
@@ -60,6 +63,20 @@ class CachedHead(Algorithm, Head):
     def head(self) -> Head:
         """The algorithm itself, unless it has a variant."""
         return self
+
+    def caches_raw(self, probe: LinearProbe) -> bool:
+        """Whether it needs the backbone's features as they are, and not as rows of norm 1."""
+        return False
+
+    def check_store(self, state: HeadState) -> None:
+        """Refuse a cache whose targets it cannot take. A first fit asks again once it has read some."""
+        if state.regression and not self.regresses:
+            raise UnlearningError(f"{self.name} needs integer labels, but got floating-point targets. Use `.long()`.")
+        if state.multilabel and not self.multilabel:
+            raise UnlearningError(
+                f"{self.name} needs one integer label for each row, but got a flag for each class. Use `Ridge` for "
+                "several labels a row, or `.argmax(1)` for one."
+            )
 
     def untouched(self, model: LightningModule) -> Collection[str]:
         return model.public_names() if isinstance(model, LinearProbe) else ()
@@ -73,6 +90,7 @@ class CachedHead(Algorithm, Head):
                     "carry those of its batch. Use one that tracks them."
                 )
         store = self._store(run)
+        run.ranks.on_zero(lambda: self._check_memory(store.state.width))
 
         def count() -> int:
             unseen = store.unseen(rows.ids)
@@ -90,18 +108,18 @@ class CachedHead(Algorithm, Head):
         old = self._own_store(run)
         key = run.noise_key(self.noise_seed, "fit", old.state.generation)
         health = Health(old, forgotten)
-        caching = Caching(Encoder(run, probe, run.counted), old)
+        caching = Caching(Encoder(run, probe, run.counted, old.state.raw), old)
         with _undone_on_failure(run, old), seeded(probe.seed, run.device):
             due = caching.due(ranks.on_zero(health.damaged_ids))
             change = ranks.on_zero(lambda: health.change(self.head, due, fitting=True))
             caching.store = ranks.on_zero(lambda: upgraded(caching.store, change))
-            new = caching.append(due, self._check_targets)
+            new = caching.append(due, self.check_store)
             ranks.together(lambda: self._check_frozen(run))
 
             def fit() -> tuple[Release, HeadState]:
                 store = caching.store.with_rows(new.ids, due, forgotten) if len(new) else caching.store
-                release = self.head.fit_head(store.task(change, len(new), run.device, key))
-                return self._keep(probe, store, release, change)
+                task = store.task(change, len(new), run.device, key)
+                return self._keep(probe, store, change, lambda: self.head.fit_head(task))
 
             release, state = ranks.on_zero(fit)
         run.save_state(state.as_json())
@@ -124,8 +142,8 @@ class CachedHead(Algorithm, Head):
         def unlearn() -> tuple[Release, HeadState]:
             current = upgraded(store, plan)
             task = current.task(plan, 0, run.device, key)
-            release = self.head.unlearn_head(task)
-            return self._keep(probe, current, replace(release, cost={"passes": task.rows.passes} | release.cost), plan)
+            release, state = self._keep(probe, current, plan, lambda: self.head.unlearn_head(task))
+            return replace(release, cost={"passes": task.rows.passes} | release.cost), state
 
         with _undone_on_failure(run, store):
             release, state = run.ranks.on_zero(unlearn)
@@ -165,7 +183,9 @@ class CachedHead(Algorithm, Head):
 
     def _store(self, run: Run) -> HeadStore:
         probe, state = self._probe(run), HeadState.of(run.history.facts.state)
-        return HeadStore(run.lineage.state, state or HeadState(probe.settings, probe.width, self._backbone(run)))
+        raw = self.caches_raw(probe)
+        width = len(DIGIT_SCALES) * probe.num_features + 1 if raw else probe.width
+        return HeadStore(run.lineage.state, state or HeadState(probe.settings, width, self._backbone(run), raw=raw))
 
     def _own_store(self, run: Run) -> HeadStore:
         """The lineage's files, if they were made by the probe that each rank holds."""
@@ -174,6 +194,11 @@ class CachedHead(Algorithm, Head):
         def compare() -> None:
             if changed := [f"{name}={value}" for name, value in store.state.probe.items() if settings[name] != value]:
                 raise UnlearningError(f"The features were cached by a probe with {', '.join(changed)}. Use the same.")
+            if store.state.raw != self.caches_raw(self._probe(run)):
+                raise UnlearningError(
+                    f"The features were cached for `standardize={store.state.raw}`. Use the same, or a new `dirpath`."
+                )
+            self.check_store(store.state)
             if store.state.backbone != self._backbone(run):
                 raise UnlearningError(
                     "The backbone has changed since `fit`, or was cast to another precision, so the cached features "
@@ -186,14 +211,9 @@ class CachedHead(Algorithm, Head):
     def _backbone(self, run: Run) -> str:
         return combine({name: run.before.each[name] for name in self._probe(run).public_names(run.before.each)})
 
-    def _check_targets(self, rows: FeatureRows) -> None:
-        if rows.regression and not self.regresses:
-            raise UnlearningError(f"{self.name} needs integer labels, but got floating-point targets. Use `.long()`.")
-        if rows.multilabel and not self.multilabel:
-            raise UnlearningError(
-                f"{self.name} needs one integer label for each row, but got a flag for each class. Use `Ridge` for "
-                "several labels a row, or `.argmax(1)` for one."
-            )
+    def _check_memory(self, width: int) -> None:
+        if problem := memory_problem(width, self.square_bytes):
+            raise UnlearningError(f"{problem} Or use `NearestCentroid` or `NaiveBayes`, which take any width.")
 
     def _check_frozen(self, run: Run) -> None:
         probe = self._probe(run)
@@ -205,16 +225,19 @@ class CachedHead(Algorithm, Head):
             )
 
     def _keep(
-        self, probe: LinearProbe, store: HeadStore, release: Release, change: Change
+        self, probe: LinearProbe, store: HeadStore, change: Change, solve: Callable[[], Release]
     ) -> tuple[Release, HeadState]:
-        """Write a release's files, and strip it to what the other ranks need."""
+        """Make a release, write its files, and strip it to what the other ranks need."""
+        with ThreadPoolExecutor(1) as reader:
+            has_backbone = reader.submit(lambda: BACKBONE_FILE in store.state.checksums and store.intact(BACKBONE_FILE))
+            release = solve()
         dtype = probe.head.weight.dtype
         if not all(part.to(dtype).isfinite().all() for part in (release.weight, release.spread) if part is not None):
             raise UnlearningError(
                 f"The head's weights are not finite in {dtype}, so nothing is certified. Use a larger `weight_decay`, "
                 "smaller targets, or more precision."
             )
-        if BACKBONE_FILE not in store.state.checksums or not store.intact(BACKBONE_FILE):  # the one in hand is checked
+        if not has_backbone.result():  # the one in hand has been checked
             saved = {plain_name(name): value for name, value in probe.state_dict().items()}
             public = checkpoints.plain({name: saved[name] for name in probe.public_names(saved)}, [])
             checksum = checkpoints.save(store.folder / BACKBONE_FILE, {"tensors": public})

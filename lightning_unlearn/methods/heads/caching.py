@@ -17,7 +17,7 @@ from lightning_unlearn.methods.heads.feature_pass import encode_rows
 from lightning_unlearn.methods.heads.features import FeatureRows, Records, check_same_kind, joined
 from lightning_unlearn.methods.heads.reading import Order
 from lightning_unlearn.methods.heads.row_index import RowIndex
-from lightning_unlearn.methods.heads.store import HeadStore, new_key
+from lightning_unlearn.methods.heads.store import HeadState, HeadStore, new_key
 from lightning_unlearn.modules.batches import unpack_pair
 from lightning_unlearn.records.idsets import NO_IDS, Ids, contains, name_some, tally, union, without
 from lightning_unlearn.store import checkpoints
@@ -74,8 +74,8 @@ class Caching:
         self.store = store.but(unread=unread, reader=self._reader)
         return due
 
-    def append(self, due: Ids, kinds: Callable[[FeatureRows], None]) -> Order:
-        """Append and return the rows of these ids, uncommitted. `kinds` refuses targets that the head cannot take."""
+    def append(self, due: Ids, check: Callable[[HeadState], None]) -> Order:
+        """Append and return the rows of these ids, uncommitted. `check` refuses targets that the head cannot take."""
         ranks, order, old = self._ranks, self._order[contains(due, self._order.ids)], self.store
         state, run = old.state, self.encoder.run
         settings = [state.probe, state.width, state.backbone, state.records, state.generation, self._reader]
@@ -86,10 +86,10 @@ class Caching:
             rank_zero_info(f"Resuming an interrupted pass, which cached {done:,} of {len(order):,} rows.")
         for records in encode_rows(self.encoder, order, done):
             rows = FeatureRows(records, len(records))
-            kinds(rows)
             if state.records or done:
                 check_same_kind([self.store.cache.dtype, records.dtype])
             self.store = self.store.but(regression=rows.regression, multilabel=rows.multilabel)
+            check(self.store.state)
             ranks.on_zero(lambda: self._write(work, records, done))  # noqa: B023 - called at once
             done += len(records)
         if done:

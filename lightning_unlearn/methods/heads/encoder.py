@@ -14,6 +14,7 @@ from lightning_unlearn._lightning.probes import batch_on_device
 from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.mechanisms.fixed_point import DIGIT_SCALES, MAX_VALUE, UNIT, digit_rows
 from lightning_unlearn.mechanisms.seeding import seeded
 from lightning_unlearn.methods.heads.features import Records, as_records, joined
 from lightning_unlearn.methods.heads.reading import Order, random_state, read
@@ -28,11 +29,15 @@ _REPEATS = 4  # of a reading, before it is taken to have no randomness of its ow
 
 @dataclass
 class Encoder:
-    """Reads batches whole, until it sees a `collate_fn`, a hook or the backbone draw random numbers for one."""
+    """Reads batches whole, until it sees a `collate_fn`, a hook or the backbone draw random numbers for one.
+
+    With `raw`, the records hold the digits of the backbone's features, and not rows of norm 1.
+    """
 
     run: Run
     probe: LinearProbe
     rows: Rows
+    raw: bool
     alone: bool = False
 
     @property
@@ -61,7 +66,7 @@ class Encoder:
 
     def differ(self, first: Records, second: Records, share: float) -> NDArray[np.bool_]:
         """For each pair of records, whether their features and whether their targets differ by more than rounding."""
-        norms = np.linalg.norm(first["features"], axis=1)
+        norms = np.linalg.norm(self._comparable(first, second)[0], axis=1)
         targets, others = (side["target"].reshape(len(side), -1) for side in (first, second))
         # A real target is divided by its row's norm, and so shares its rounding.
         changed = ~np.isclose(targets, others, rtol=share if targets.dtype.kind == "f" else 0, atol=0).all(axis=1)
@@ -69,8 +74,17 @@ class Encoder:
 
     def distances(self, first: Records, second: Records) -> NDArray[np.float64]:
         """Between the features of each pair of records, less the step by which rounding may part them."""
-        steps = np.abs(first["features"].astype(np.float64) - second["features"]) - 1
+        steps = np.abs(np.subtract(*self._comparable(first, second))) - 1
         return np.sqrt(np.square(steps.clip(min=0)).sum(axis=1))  # type: ignore[no-any-return]
+
+    def _comparable(self, *sides: Records) -> list[NDArray[np.float64]]:
+        """The features in steps. Raw columns get a common size, so that a large one does not hide the others."""
+        features = [side["features"].astype(np.float64) for side in sides]
+        if not self.raw:
+            return features
+        values = [np.dot(DIGIT_SCALES, side[:, :-1].reshape(len(side), len(DIGIT_SCALES), -1)) for side in features]
+        sizes = np.abs(np.concatenate(values)).max(axis=0)
+        return [side * (UNIT / (sizes + 1e-3 * sizes.max() + DIGIT_SCALES[0])) for side in values]
 
     def _whole(self, batches: list[Any], order: Order) -> Records | None:
         before = random_state(self.run.device)
@@ -96,7 +110,7 @@ class Encoder:
 
     def _encode(self, inputs: Any, targets: Any, ids: Ids) -> Records:
         with self.run.trainer.precision_plugin.forward_context():
-            features, stretch = self.probe.encode(inputs)
+            features, stretch = _digits(self.probe.raw_features(inputs)) if self.raw else self.probe.encode(inputs)
         if not isinstance(targets, Tensor) or targets.is_complex():
             raise UnlearningError(f"Targets must be a tensor of labels or real values, but got {targets!r:.60}.")
         if len(features) != len(ids) or targets.shape[:1] != (len(ids),):
@@ -104,8 +118,16 @@ class Encoder:
                 f"A batch of {len(ids):,} rows gave {len(features):,} rows of features and targets of shape "
                 f"{tuple(targets.shape)}. The `collate_fn` and the backbone must keep one row for each."
             )
-        _refuse(~stretch.isfinite(), ids, "have features that are not finite")
+        _refuse(
+            ~stretch.isfinite(), ids, "have features that are not finite" + f", or overflow {MAX_VALUE:.1e}" * self.raw
+        )
         return as_records(features, _checked(targets.reshape(len(ids), -1), stretch, self.probe.num_classes, ids))
+
+
+def _digits(features: Tensor) -> tuple[Tensor, Tensor]:
+    """Like `LinearProbe.encode`, whose stretch is not finite for a row that it cannot hold."""
+    fits = (features.double().abs() < MAX_VALUE).all(dim=1, keepdim=True)
+    return digit_rows(features), torch.where(fits, 1.0, torch.nan)
 
 
 def _checked(targets: Tensor, stretch: Tensor, outputs: int, ids: Ids) -> Tensor:

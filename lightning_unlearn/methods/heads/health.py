@@ -45,6 +45,8 @@ class Health:
         """How to take out the rows with these ids, or a refusal if what the head needs cannot be read or rebuilt."""
         store, state, removed = self.store, self.store.state, self.index.find(ids)
         lost = {name for name, file in state.files.items() if not store.intact(file)}
+        if not state.keys and state.regression:  # format 1 did not sum the targets' squares
+            lost.add("sums")
         for name in lost.intersection(head.irreplaceable(fitting)):
             raise UnlearningError(
                 f"{store.folder / state.files[name]} is missing or damaged, or is not the file that the ledger "

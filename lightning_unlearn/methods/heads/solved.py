@@ -29,6 +29,8 @@ Solved = TypeVar("Solved", bound="SolvedHead")
 class NoisyHead(HeadMethod):
     """The arguments of a head with an (ε, δ) certificate. `mu` is μ*, the distance that unit noise can hide."""
 
+    square_bytes = 16  # a Kronecker factor of the curvature, and its eigenvectors
+
     def __init__(
         self,
         *,

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import serialization
 
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.noise import GaussianNoise
@@ -44,6 +45,7 @@ class HeadState:
     generation: int = 0  # fits and requests so far
     seeded: bool = False
     multilabel: bool = False
+    raw: bool = False  # the records hold the digits of the backbone's features, not rows of norm 1
     keys: list[list[int]] = field(default_factory=list)  # of the cache's checksums
     checksums: dict[str, str] = field(default_factory=dict)  # of every other file, by its name
     reader: str | None = None  # a digest of the probe's `unpack` and `output`
@@ -138,12 +140,18 @@ class HeadStore:
             {name: self.folder / file for name, file in state.files.items() if name not in change.lost},
             GaussianNoise(key),
             self.save,
+            state.raw,
         )
 
     def save(self, name: str, tensors: Tensors) -> Saved:
         """Write a file beside the one that it is to replace."""
-        file = self._new_name(name)
-        return Saved(file, checkpoints.save(self.folder / file, {"tensors": {k: v.cpu() for k, v in tensors.items()}}))
+        file, before = self._new_name(name), serialization.get_crc32_options()
+        serialization.set_crc32_options(False)  # a third of the time, for a weaker checksum that nothing would read
+        try:
+            checksum = checkpoints.save(self.folder / file, {"tensors": {k: v.cpu() for k, v in tensors.items()}})
+        finally:
+            serialization.set_crc32_options(before)
+        return Saved(file, checksum)
 
     def write(self, release: Release, change: Change) -> HeadState:
         """Store what a release keeps, and return the state to commit."""

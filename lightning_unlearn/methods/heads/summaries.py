@@ -1,22 +1,23 @@
 """Integer sums over feature rows (Cao and Yang, 2015). Subtracting a row's share leaves no trace of it."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_unlearn.errors import UnlearningError
-from lightning_unlearn.mechanisms.fixed_point import UNIT
+from lightning_unlearn.mechanisms.fixed_point import DIGIT_SCALES, MAX_VALUE, UNIT, digits
+from lightning_unlearn.methods.heads import cholesky
 from lightning_unlearn.methods.heads.features import FeatureRows
 
 Sums = dict[str, Tensor]
 Terms = Iterator[tuple[str, Tensor]]
 
 MAX_ROWS = 2**33 - 1  # a product of two entries is at most 2^30, and int64 ends at 2^63
-TARGET_STEP = 2.0**-28
-MAX_TARGET = 2.0**34
-_DIGITS = 4  # of 16 bits each, for a target in steps of TARGET_STEP
+TARGET_STEP, MAX_TARGET = DIGIT_SCALES[0], MAX_VALUE
+_ROOM = 2**23  # entries that are allocated at a time
 _BLOCK = 2048  # rows whose products BLAS adds in float64, which is exact for up to 2^23
 _PANEL = 128  # rows of XᵀX in one tensor; only the part from the diagonal on is computed and kept
 
@@ -31,26 +32,42 @@ def accumulate(sums: Sums, rows: FeatureRows, terms: Callable[[Tensor, Tensor], 
     """Add `terms(features, targets)` of every block to `sums`, in place and on the CPU, or subtract them."""
     count = int(sums.get("rows", 0)) + sign * len(rows)
     check_capacity(count)
-    change: Sums = {}
+    totals: Sums = {}
+    room = _Room()
     for features, targets in rows.blocks(_BLOCK):
         for name, term in terms(features, targets):
-            change[name] = change[name].add_(term.long()) if name in change else term.long()
-    for name, total in change.items():
-        total = total.cpu().mul_(sign)
-        sums[name] = total.add_(sums[name]) if name in sums else total
-    sums["rows"] = torch.tensor(count)
+            if name in totals:
+                totals[name].add_(term.long(), alpha=sign)
+            else:
+                total = room.hold(term) if term.is_cpu else term.long()
+                old = sums[name].to(total.device) if name in sums else total.new_zeros(())
+                totals[name] = torch.add(old, total, alpha=sign, out=total)
+    sums.update({name: total.cpu() for name, total in totals.items()}, rows=torch.tensor(count))
     return sums
 
 
-def gram_terms(features: Tensor, targets: Tensor) -> Terms:
+class _Room:
+    """Memory in large blocks. NumPy asks the system for large pages for them, which are far quicker to touch first."""
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.int64)
+
+    def hold(self, term: Tensor) -> Tensor:
+        if len(self._free) < term.numel():
+            self._free = np.empty(max(_ROOM, term.numel()), np.int64)
+        taken, self._free = np.split(self._free, [term.numel()])
+        return torch.from_numpy(taken).view(term.shape).copy_(term)
+
+
+def gram_terms(features: Tensor, targets: Tensor, name: str = "gram") -> Terms:
     """The upper triangle of XᵀX, in panels."""
     for start in range(0, features.shape[1], _PANEL):
-        yield f"gram.{start}", features[:, start : start + _PANEL].T @ features[:, start:]
+        yield f"{name}.{start}", features[:, start : start + _PANEL].T @ features[:, start:]
 
 
-def gram_panels(sums: Sums) -> list[Tensor]:
+def gram_panels(sums: Sums, name: str = "gram") -> list[Tensor]:
     """The panels that `gram_terms` were summed into."""
-    return [sums[f"gram.{start}"] for start in range(0, sums["gram.0"].shape[1], _PANEL)]
+    return [sums[f"{name}.{start}"] for start in range(0, sums[f"{name}.0"].shape[1], _PANEL)]
 
 
 def gram_matrix(sums: Sums) -> Tensor:
@@ -68,40 +85,35 @@ def by_class(values: Tensor, labels: Tensor, classes: int) -> Tensor:
 
 
 def target_terms(features: Tensor, targets: Tensor) -> Terms:
-    """YᵀX for real targets, which are split into 16-bit digits so that no scale has to be guessed."""
-    rest = (targets / TARGET_STEP).round()
-    for digit in range(_DIGITS):
-        carry = (rest / 2**16).round()
-        yield f"targets.{digit}", (rest - carry * 2**16).T @ features
-        rest = carry
+    """YᵀX for real targets, digit by digit."""
+    for place, digit in enumerate(digits(targets)):
+        yield f"targets.{place}", digit.T @ features
 
 
 def target_matrix(sums: Sums) -> Tensor:
     """YᵀX of the unit rows, from `target_terms`."""
     total = torch.zeros(sums["targets.0"].shape, dtype=torch.float64)
-    for digit in range(_DIGITS):
-        total += sums[f"targets.{digit}"].double() * (2.0 ** (16 * digit) * TARGET_STEP / UNIT)
+    for place, scale in enumerate(DIGIT_SCALES):
+        total += sums[f"targets.{place}"].double() * (scale / UNIT)
+    return total
+
+
+def energy_terms(features: Tensor, targets: Tensor) -> Terms:
+    """Each real target's sum of squares, for each pair of its digits."""
+    parts = torch.stack(digits(targets))
+    yield "energy", torch.einsum("aro,bro->abo", parts, parts)
+
+
+def target_energies(sums: Sums) -> Tensor:
+    """Each target's sum of squares, from `energy_terms`."""
+    total = torch.zeros(sums["energy"].shape[-1], dtype=torch.float64)
+    for (a, first), (b, second) in product(enumerate(DIGIT_SCALES), repeat=2):
+        total += sums["energy"][a, b].double() * (first * second)
     return total
 
 
 def solve_reproducibly(matrix: Tensor, right: Tensor) -> Tensor:
-    """`right @ inverse(matrix)`, for a positive definite lower triangle, in bits that no thread count changes.
-
-    LAPACK's bits depend on how many threads share a call, and launchers give a rank fewer threads the more ranks
-    there are. So each call gets one thread, and the threads share out fixed groups of rows.
-    """
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        factor, failed = torch.linalg.cholesky_ex(matrix)
-        if failed:
-            raise UnlearningError("The ridge system is singular in float64. Fit with a larger `weight_decay`.")
-
-        def solve(group: Tensor) -> Tensor:
-            half = torch.linalg.solve_triangular(factor, group.clone().T, upper=False)
-            return torch.linalg.solve_triangular(factor.T, half, upper=True).T  # type: ignore[no-any-return]
-
-        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-            return torch.cat(list(pool.map(solve, right.split(256))))
-    finally:
-        torch.set_num_threads(threads)
+    """`right @ inverse(matrix)`, for a positive definite lower triangle, in bits that no thread count changes."""
+    system = cholesky.Symmetric(cholesky.panels_of(matrix.numpy().T), 1.0, np.zeros(len(matrix)))
+    with cholesky.single_threaded_pool() as pool:
+        return torch.from_numpy(cholesky.solve(system, right.numpy().T, pool).columns.T)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -40,19 +41,34 @@ class SummedHead(HeadMethod):
             raise UnlearningError(f"{self.name} needs one output for each class. For two, set `num_classes=2`.")
         check_capacity(rows)
 
+    @property
+    def layout(self) -> dict[str, Any]:
+        """The settings that `terms` depends on. Sums that were made under others are made again."""
+        return {}
+
     def reads_rows(self, notes: Mapping[str, Any], intact: Collection[str]) -> bool:
-        return "sums" not in intact
+        return "sums" not in intact or notes != self.layout
 
     def fit_head(self, task: Task) -> Release:
+        sums = self.updated_sums(task)
+        with ThreadPoolExecutor(1) as writer:  # the disk works while the processor solves
+            saved = writer.submit(task.save, "sums", sums)
+            release = self.release(task, sums)
+        return replace(release, keep={"sums": saved.result()}, notes=self.layout)
+
+    def release(self, task: Task, sums: Sums) -> Release:
+        """`solve`, for a method that needs nothing else of the task."""
+        return self.solve(sums, task.outputs)
+
+    def updated_sums(self, task: Task) -> Sums:
+        """The sums over `task.rows`."""
+
         def terms(features: Tensor, targets: Tensor) -> Terms:
             return self.terms(features, targets, task.outputs)
 
         if self.reads_rows(task.notes, task.files):
-            sums = accumulate({}, task.rows, terms)
-        else:
-            sums = accumulate(task.load("sums", on_device=False), task.removed, terms, sign=-1)
-            accumulate(sums, task.added, terms)
-        return replace(self.solve(sums, task.outputs), keep={"sums": sums})
+            return accumulate({}, task.rows, terms)
+        return accumulate(accumulate(task.load("sums", on_device=False), task.removed, terms, -1), task.added, terms)
 
     def unlearn_head(self, task: Task) -> Release:
         return self.fit_head(task)

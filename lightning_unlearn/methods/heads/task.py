@@ -38,6 +38,7 @@ class Task:
             and so are the head's `subtracted` ones if `removed` cannot be read.
         noise: Fresh for this task, and never stored.
         save: Writes one of the next release's `keep` ahead of time.
+        raw: The rows are the digits of the backbone's features, as `CachedHead.caches_raw` asked.
     """
 
     rows: FeatureRows
@@ -48,6 +49,7 @@ class Task:
     files: Mapping[str, Path]
     noise: GaussianNoise
     save: Callable[[str, Tensors], Saved]
+    raw: bool
 
     def load(self, name: str, *, on_device: bool = True) -> Tensors:
         """The tensors that were kept under `name`, mapped from their file. Clone one to change it."""

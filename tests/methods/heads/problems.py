@@ -16,6 +16,12 @@ def blobs(rows=120, features=5, outputs=3, seed=0):
     return centres[labels] + torch.randn(rows, features, generator=generator), labels
 
 
+def flags(rows=120):
+    """Three labels, of which a row may have any."""
+    inputs, _ = blobs(rows)
+    return inputs, inputs[:, :3] > inputs[:, :3].mean(dim=0)
+
+
 def cached(inputs, targets, without=()):
     without = np.sort(np.asarray(without, np.int64))
     return FeatureRows(as_records(unit_rows(inputs)[0], targets), len(inputs) - len(without), without=without)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,7 @@ from sklearn import linear_model, naive_bayes, neighbors
 
 from lightning_unlearn import LinearProbe, NaiveBayes, NearestCentroid, Ridge, UnlearningError
 from lightning_unlearn.mechanisms.fixed_point import unit_rows
-from tests.methods.heads.problems import blobs, scaled
+from tests.methods.heads.problems import blobs, flags, scaled
 from tests.methods.heads.runs import backbone, fit, kept, loader, store_of
 from tests.support import same_bits, trainer_for
 
@@ -31,6 +33,10 @@ def assert_as_fresh(callback, model, fresh_callback, fresh):
         (Ridge, blobs(outputs=1), 1, {"feature_norm": 4.0}),
         (Ridge, blobs(), 3, {"expansion": 150}),
         (Ridge, regression(), 2, {}),
+        (Ridge, flags(), 3, {}),
+        (partial(Ridge, weight_decay="auto", class_weight="balanced"), blobs(), 3, {}),
+        (partial(Ridge, weight_decay="auto", standardize=True), regression(), 2, {}),
+        (partial(Ridge, weight_decay="auto", standardize=True), blobs(), 3, {"expansion": 1030}),
     ],
 )
 def test_any_requests_end_in_the_bits_of_a_fresh_fit(tmp_path, method, data, outputs, options):

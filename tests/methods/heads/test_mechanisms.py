@@ -4,11 +4,19 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
+from threadpoolctl import threadpool_limits
 
 from lightning_unlearn.accounting.losses import LOSSES
 from lightning_unlearn.errors import UnlearningError
-from lightning_unlearn.mechanisms.fixed_point import UNIT, expand, random_projection, unit_rows
-from lightning_unlearn.methods.heads import summaries
+from lightning_unlearn.mechanisms.fixed_point import (
+    DIGIT_SCALES,
+    UNIT,
+    digit_rows,
+    expand,
+    random_projection,
+    unit_rows,
+)
+from lightning_unlearn.methods.heads import cholesky, summaries
 from lightning_unlearn.methods.heads.curvature import dense_curvature, kronecker_curvature, precondition
 from lightning_unlearn.methods.heads.features import FeatureRows, as_records
 from lightning_unlearn.methods.heads.objectives import Logistic, Softmax, head_objective
@@ -80,6 +88,31 @@ def test_the_solve_has_the_same_bits_on_any_number_of_threads():
         torch.set_num_threads(threads)
     assert all(torch.equal(results[0], result) for result in results)
     torch.testing.assert_close(results[0] @ matrix, right)
+
+
+@pytest.mark.parametrize(("ridge", "dtype"), [(1e-2, np.float32), (1e-7, np.float64)])
+def test_a_wide_solve_is_corrected_in_float64_or_made_in_it_on_any_number_of_threads(monkeypatch, ridge, dtype):
+    monkeypatch.setattr(cholesky, "_NARROW", 100)
+    rows, threads, results = torch.rand(500, 900, dtype=torch.float64).numpy() / 10, torch.get_num_threads(), []
+    gram, right = rows.T @ rows, rows[:3].T
+    matrix = cholesky.Symmetric(cholesky.panels_of(gram), 1.0, np.full(900, ridge))
+    try:
+        for count in (1, 2, 3):
+            torch.set_num_threads(count)
+            with threadpool_limits(count, "blas"), cholesky.single_threaded_pool() as pool:
+                results.append(cholesky.solve(matrix, right, pool))
+    finally:
+        torch.set_num_threads(threads)
+    assert all(np.array_equal(results[0].columns, result.columns) for result in results)
+    expected = np.linalg.solve(gram + ridge * np.eye(900), right)
+    assert np.linalg.norm(results[0].columns - expected) < 3e-5 * np.linalg.norm(expected)
+    assert results[0].factor.dtype is dtype
+
+
+def test_digits_fit_in_a_record_and_add_up():
+    values = torch.tensor([[2.0**-13, 8.0, 8 - 2.0**-28, 8 - 2.0**-13, -8.0, -1.7e10, 1.7e10, 0]], dtype=torch.float64)
+    parts = digit_rows(values).short()[0, :-1].view(4, -1)
+    assert torch.equal(torch.tensor(DIGIT_SCALES).double() @ parts.double(), values[0])
 
 
 @pytest.mark.parametrize(("kind", "outputs"), [(Logistic, 1), (Logistic, 3), (Softmax, 3)])
