@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from lightning_unlearn.methods.langevin import Langevin as Langevin
     from lightning_unlearn.methods.private.private_training import PrivateTraining as PrivateTraining
     from lightning_unlearn.methods.sharded.sisa import SISA as SISA
+    from lightning_unlearn.modules.layer_features.module import LayerFeatures as LayerFeatures
     from lightning_unlearn.modules.linear_probe import LinearProbe as LinearProbe
     from lightning_unlearn.modules.sharded import ShardedModule as ShardedModule
     from lightning_unlearn.modules.unlearnable import UnlearnableModule as UnlearnableModule
@@ -39,6 +40,7 @@ _HOMES = {
     "DescentToDelete": "methods.heads.descent_to_delete",
     "Ferrari": "methods.ferrari.method",
     "Langevin": "methods.langevin",
+    "LayerFeatures": "modules.layer_features.module",
     "LinearProbe": "modules.linear_probe",
     "NaiveBayes": "methods.heads.naive_bayes",
     "NearestCentroid": "methods.heads.nearest_centroid",

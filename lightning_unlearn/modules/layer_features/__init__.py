@@ -1,0 +1,1 @@
+"""`LayerFeatures`: one row of features from several depths of a frozen backbone."""
