@@ -15,8 +15,16 @@ from torch.nn import functional
 
 from lightning_unlearn._lightning.probes import class_only
 from lightning_unlearn.errors import UnlearningError, check_count, check_number
-from lightning_unlearn.mechanisms.fixed_point import MAX_WIDTH, UNIT, expand, random_projection, unit_rows
+from lightning_unlearn.mechanisms.fixed_point import (
+    MAX_WIDTH,
+    UNIT,
+    expand,
+    memory_problem,
+    random_projection,
+    unit_rows,
+)
 from lightning_unlearn.modules.batches import Output, Unpack, apply_model, inputs_of, unpack_pair
+from lightning_unlearn.modules.layer_features.module import LayerFeatures
 from lightning_unlearn.modules.linear_head import Form, LinearHead
 from lightning_unlearn.modules.unlearnable import MakeOptimizer
 from lightning_unlearn.store.backbones import complete
@@ -72,6 +80,9 @@ class LinearProbe(LightningModule):
         self.expansion = check_count("expansion", expansion, least=0)
         self.seed = check_count("seed", seed, least=0)
         self.width = self.expansion + self.num_features + 1
+        # Other backbones are refused by `fit`, which knows the head: some heads take any width.
+        if isinstance(backbone, LayerFeatures) and (problem := memory_problem(self.width)):
+            raise ValueError(problem)
         if self.width > MAX_WIDTH:
             raise ValueError(f"`num_features` and `expansion` must add up to less than {MAX_WIDTH:,}.")
         self.save_hyperparameters(self.settings, logger=False)

@@ -32,7 +32,7 @@ class Ridge(SummedHead):
     Args:
         weight_decay: λ, against the summed squared error: scikit-learn's `alpha`. Raising it shrinks the weights, and
             costs no time. The bias is not penalised. `"auto"` chooses it by generalised cross-validation, in a little
-            more time, or about twice the time if its first guess is poor.
+            more time, or a few times as long if its first guess is poor, as with few rows for the width.
         class_weight: What each class's rows count for, from a label to a positive number; a label left out counts 1.
             `"balanced"` gives every class the same total, which raises a rare one's recall at the others' cost. Small
             heads then keep sums for each class, and a request takes longer.
@@ -110,7 +110,7 @@ class Ridge(SummedHead):
         with cholesky.single_threaded_pool() as pool:
             system = system_of(sums, outputs, self.class_weight, self.standardize, raw)
             if isinstance(weight_decay := self.weight_decay, str):
-                weight_decay, solution = validation.chosen(system, pool)
+                weight_decay, solution = validation.chosen(system, bool(form & Form.SCORES), pool)
             else:
                 solution = cholesky.solve(system.matrix(weight_decay), system.right, pool)
             spread, softness = np.ones((outputs, system.gram.width)), np.zeros(outputs)

@@ -15,26 +15,29 @@ from lightning_unlearn.methods.heads.cholesky import Array, Solution
 from lightning_unlearn.methods.heads.least_squares import System, scatters
 
 _RATIOS = 2.0 ** np.arange(-3, 4)  # of the values of λ that one factor speaks for
-_GAIN = 0.002  # the least share of the error that another factorisation must save
+# The shares by which the estimated error may exceed the least. Accuracy is best at a far smaller λ than the squared
+# error is, unless the rows are few: by a point and a factor of 16, on text with 26 classes.
+_REAL_SLACK, _LABEL_SLACK = 0.002, 0.065
 _MIXTURES = 16
 _LEAST_STEPS, _MOST_STEPS, _ROUNDS = 2, 6, 8
 
 
-def chosen(system: System, pool: Executor) -> tuple[float, Solution]:
-    """A λ whose estimated error is within `_GAIN` of the least nearby, and the solution there."""
+def chosen(system: System, labels: bool, pool: Executor) -> tuple[float, Solution]:
+    """A small λ whose estimated error is near the least, and the solution there."""
     spread = scatters(list(system.gram.panels)) * system.gram.scale / np.where(system.penalty, system.penalty, np.inf)
-    weight_decay = float(f"{max(spread.sum() / system.rows / 16, 1e-9):.2g}")  # near the best for networks' features
+    # With fewer rows than weights the error is flat at a small λ, and would not show the way up.
+    share = 1 / 64 if labels and system.rows > system.unknowns else 1 / 4
+    weight_decay = float(f"{max(share * spread.sum() / system.rows, 1e-9):.2g}")
     solution = cholesky.solve(system.matrix(weight_decay), system.right, pool)
+    slack, here = 1 + (_LABEL_SLACK if labels else _REAL_SLACK), len(_RATIOS) // 2
     for _ in range(_ROUNDS):
         for errors in islice(_errors(system, weight_decay, solution), _LEAST_STEPS - 1, _MOST_STEPS):
-            if errors[len(errors) // 2] <= (1 + _GAIN) * errors.min() < np.inf:
+            good = np.flatnonzero(np.isfinite(errors) & (errors <= slack * errors.min()))
+            if here in good:
                 return weight_decay, solution
-        best = len(errors) - 1 - errors[::-1].argmin()  # the largest, if there are too few rows to tell
-        weight_decay *= float(_RATIOS[best])
+        weight_decay *= float(_RATIOS[good[np.abs(good - here).argmin()] if len(good) else -1])
         del solution  # its factor is as large as the next
         solution = cholesky.solve(system.matrix(weight_decay), system.right, pool)
-        if 0 < best < len(errors) - 1:
-            break
     return weight_decay, solution
 
 

@@ -9,7 +9,7 @@ from sklearn import datasets, linear_model, pipeline, preprocessing
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_unlearn import LinearProbe, NearestCentroid, Newton, Ridge, UnlearningError
+from lightning_unlearn import LayerFeatures, LinearProbe, NearestCentroid, Newton, Ridge, UnlearningError
 from tests.methods.heads.problems import blobs, flags, scaled
 from tests.methods.heads.runs import TARGET, fit, loader
 from tests.support import same_bits, trainer_for
@@ -148,6 +148,16 @@ def test_auto_is_near_the_best_on_new_rows(rows, noise):
     assert same_bits(model, fit(by_hand, inputs, targets, 20, range(rows), feature_norm=8.0)[1])
 
 
+def test_auto_raises_its_guess_for_labels_only_when_the_rows_are_few():
+    inputs, labels = blobs(3000, features=60, outputs=6)
+    inputs += 8 * torch.randn(3000, 60, generator=torch.Generator().manual_seed(1))
+    (many, _), (few, model) = (fit(Ridge(weight_decay="auto"), inputs, labels, 6, range(rows)) for rows in (2000, 70))
+    assert many.unlearn([0]).parameters["weight_decay"] < 0.02 < 0.2 < few.unlearn([0]).parameters["weight_decay"]
+    models = model, fit(Ridge(), inputs, labels, 6, range(1, 70))[1]
+    chosen, fixed = ((model(inputs[70:]).argmax(dim=1) == labels[70:]).float().mean() for model in models)
+    assert chosen > fixed + 0.05
+
+
 @pytest.mark.parametrize("rows", [[0], [0, 3], [0, 1]], ids=["one row", "one class", "two rows"])
 @pytest.mark.parametrize("standardize", [False, True])
 def test_hardly_any_rows_still_give_a_head(rows, standardize):
@@ -218,3 +228,6 @@ def test_a_width_beyond_the_memory_is_refused_unless_the_head_needs_no_square(mo
     with pytest.raises(UnlearningError, match=r"20,000 features take 4.0 GB.* at most 9,999"):
         fit(Ridge(), inputs * torch.nan, labels)  # before any row is read
     assert fit(NearestCentroid(), inputs, labels)[0].unlearn([0]).num_retained == 5
+    features = LayerFeatures(nn.Sequential(nn.Conv2d(1, 200, 1)), {"0": 10}, example=torch.zeros(1, 1, 10, 10))
+    with pytest.raises(ValueError, match=r"take 4.0 GB.* coarser grids"):
+        LinearProbe(features, features.num_features, 3)
