@@ -1,6 +1,6 @@
 """What training writes to a model's plain attributes is noted as it happens, and undone by a request."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
@@ -22,12 +22,13 @@ _UNRECORDED: WeakKeyDictionary[nn.Module, dict[str, Kept]] = WeakKeyDictionary()
 class Watch:
     """The attributes that change from now on, with the values that they have now."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self.start = model, Attributes(model)
+    def __init__(self, model: nn.Module, ignored: Container[str] = ()) -> None:
+        self.model, self.start, self._ignored = model, Attributes(model), ignored
 
     def changes(self) -> dict[str, Kept]:
         """So far."""
-        return Attributes(self.model).changed_since(self.start)
+        changes = Attributes(self.model).changed_since(self.start)
+        return {name: kept for name, kept in changes.items() if name not in self._ignored}
 
     def note(self) -> dict[str, Kept]:
         """The changes, and those of the earlier runs in this process, with the earliest values."""
@@ -94,7 +95,7 @@ def reset_attributes(run: Run, *, trains: bool = False) -> None:
 @contextmanager
 def watched_request(run: Run, *, model_has_run: bool) -> Iterator[None]:
     """A request's own training shows which attributes an unwatched one wrote. They began with what that left."""
-    watch = Watch(run.model)
+    watch = Watch(run.model, run.supplied)
     yield
     learnt = {name: kept for changes in run.ranks.gather(watch.changes()) for name, kept in changes.items()}
     if not run.history.facts.watched:

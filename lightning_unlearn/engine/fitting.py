@@ -67,12 +67,12 @@ class Fitting:
         trainer, model = self.trainer, self.model
         admit_trainer(self.algorithm, trainer, model)  # before a tuner can take a step
         tuners.note_finders(trainer, model)
-        self.watch = Watch(model)
         self.stack.enter_context(noting_changed_flags(trainer))
         digests = Digests.of(model)
         folder, history, self.is_new = self.ranks.on_zero(lambda: self._read(digests))
         self.run = Run(trainer, model, self.ranks, Lineage(folder), history, digests, forgotten=history.forgotten)
         self.run.stack, self.method.dirpath = self.stack, folder
+        self.watch = Watch(model, self.run.supplied)
         if not history.facts.swept:
             finish(self.method, self.algorithm, self.run)
         self.stack.enter_context(fit_loop.filtered_loaders(trainer, self._train_loader, self._val_loaders))

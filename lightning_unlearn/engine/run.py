@@ -38,6 +38,7 @@ class Run:
         assumptions: Sentences for the certificate. Add to it.
         step: The loggers' next step.
         reset: The plain attributes that this request has put back to their first values, or trained anew.
+        supplied: Add the plain attributes that the method itself sets, so that they do not count as learnt.
         stack: What is entered here lasts until the fit or the request ends.
         record_fit: The engine's, for a method with `Loop.OWN`.
     """
@@ -56,6 +57,7 @@ class Run:
     assumptions: list[str] = field(default_factory=list)
     step: int = 0
     reset: list[str] = field(default_factory=list)
+    supplied: set[str] = field(default_factory=set)
     stack: ExitStack = field(default_factory=ExitStack)
     record_fit: Callable[[], None] | None = None
 

@@ -70,6 +70,7 @@ class Langevin(UnlearningCallback, OldRequestHooks):
         **common: Unpack[Common],
     ) -> None:
         super().__init__(**common)
+        self.noise_seed = noise_seed
         self.options = Options(
             epsilon=epsilon,
             delta=delta,

@@ -125,7 +125,7 @@ class Digests:
         return combine({name: self.each[name] for name in self.saved})
 
 
-class Attributes:
+class Bindings:
     """Every submodule's attributes, with the contents of its containers and of its small plain tensors."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -163,7 +163,7 @@ def _parts(container: Any) -> list[Any]:
     return [*chain.from_iterable(container.items())] if isinstance(container, dict) else list(container)
 
 
-class Snapshot(Attributes):
+class Snapshot(Bindings):
     """The attributes, and the values, types and devices of all tensors. The `untouched` ones are not copied."""
 
     def __init__(self, model: nn.Module, untouched: Collection[str] = ()) -> None:

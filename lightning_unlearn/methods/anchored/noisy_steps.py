@@ -17,7 +17,7 @@ from lightning_unlearn.methods.anchored.base import Start
 from lightning_unlearn.methods.anchored.batches import CountedBatches
 from lightning_unlearn.methods.anchored.noisy_descent import NoisyDescent
 from lightning_unlearn.methods.anchored.training import check_public
-from lightning_unlearn.store.state import Attributes, named_state, named_tensors, write_state
+from lightning_unlearn.store.state import Bindings, named_state, named_tensors, write_state
 
 STATISTICS_BATCHES = 50  # for BatchNorm, whose usual moving average rests on about 20
 
@@ -45,7 +45,7 @@ def take_noisy_steps(run: Run, start: Start, schedule: Schedule, key: bytes) -> 
         run.step += 1
 
     with training_mode(run, start.coverage.public):
-        attributes, watch = Attributes(model), Watch(model)
+        attributes, watch = Bindings(model), Watch(model)
         batches = _batches(run, schedule.steps * accumulate)
         run_bare_steps(
             run.trainer, model, run.lineage.scratch, batches, lr=schedule.lr, accumulate=accumulate,

@@ -15,13 +15,15 @@ from torchmetrics import Metric
 from lightning_unlearn._lightning.probes import batch_on_device
 from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.engine.attributes import Watch
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.mechanisms.constants import held_still
 from lightning_unlearn.methods.private.draws import drawing_from, generators_of
 from lightning_unlearn.methods.private.row_checks import check_layers, check_rows_apart
 from lightning_unlearn.methods.private.row_gradients import RowGradients
+from lightning_unlearn.store.attributes import Attributes, Kept, figures_in, write_attributes
 from lightning_unlearn.store.objects import leaves
-from lightning_unlearn.store.state import Attributes, digest, digest_each
+from lightning_unlearn.store.state import Bindings, digest, digest_each
 
 _SAMPLE = 8
 _CANDIDATES = 64  # among which the sample takes the shortest row and the longest
@@ -42,7 +44,7 @@ class Probe:
         self._trainer, self._model, self._gradients = trainer, model, gradients
         self.logged, self.updated = set[str](), set[str]()
         self._holders = [rows.source.dataset, rows.source.collate_fn, model, vars(trainer)["datamodule"]]
-        self._generators = generators_of(self._holders)
+        self._generators, self._watch = generators_of(self._holders), Watch(model)
         self._takes_index = len(inspect.signature(model.training_step).parameters) > 1
         with self._seeded(0):
             self._count, self._collate = _sample(rows)
@@ -50,6 +52,7 @@ class Probe:
     def check(self, constants: Mapping[nn.Parameter, int]) -> None:
         """Before the first step: at the weights in hand, and with noise on them."""
         self._check_writes()
+        self._check_memory()
         self._check_apart()
         self.check_with_noise(constants)
 
@@ -57,6 +60,7 @@ class Probe:
         """After some steps, when the module may have begun to mix its rows."""
         self._generators = generators_of(self._holders)
         self._check_writes()
+        self._check_memory()
         try:
             self._check_apart()
         except UnlearningError:  # a well-fitted row's gradient is mostly rounding, so this alone must not cost the fit
@@ -80,6 +84,25 @@ class Probe:
             raise UnlearningError(
                 f"`training_step` writes to {first_few(written)} from its batch, as a data-dependent initialisation or "
                 "a moving codebook does. That has no clip and no noise. Let only the optimizer learn from the rows."
+            )
+
+    def _check_memory(self) -> None:
+        """A row's loss may depend neither on the batch before, nor on arrays that the steps so far have filled."""
+        filled = Attributes(self._model).values
+        first = {name: kept for name, kept in self._watch.changes().items() if figures_in(filled.get(name))}
+        first = {name: kept for name, kept in first.items() if filled[name][0] != "float"}  # it may be a schedule's
+
+        def loss_after(batch: Sequence[int], attributes: Mapping[str, Kept]) -> float:
+            with self._rehearsal():
+                write_attributes(self._model, attributes)
+                self._loss([row % self._count for row in batch], 0)
+                return self._loss([0, 1 % self._count], 0).item()
+
+        usual, *others = loss_after((0, 1), {}), loss_after((-2, -1), {}), loss_after((0, 1), first)
+        if any(abs(other - usual) > 1e-6 * abs(usual) for other in others):
+            raise UnlearningError(
+                "`training_step` reads what earlier batches left in the module, as a running mean or a memory bank "
+                "does, so one row would move the others' gradients. Let only the optimizer learn from the rows."
             )
 
     def _check_apart(self) -> None:
@@ -121,7 +144,8 @@ class Probe:
         with ExitStack() as stack:
             stack.callback(model.zero_grad)
             stack.callback(lambda: [tensor.detach().copy_(values) for tensor, values in weights.items()])
-            stack.callback(Attributes(model).restore)
+            stack.callback(Watch(model).undo)
+            stack.callback(Bindings(model).restore)
             for group in self._groups():
                 stack.callback(group.update, dict(group))
             stack.enter_context(shadowed(trainer, should_stop=trainer.should_stop))

@@ -82,7 +82,7 @@ class Members:
         for shard, old in enumerate(self._model.members):
             new = self.new(shard)
             self._renew_shared(old, new)
-            self._renew_attributes(old, new)
+            self._run.supplied.update(f"members.{shard}.{name}" for name in self._renew_attributes(old, new))
             self._starts[shard] = self._start(new)
 
     @contextmanager
@@ -173,7 +173,8 @@ class Members:
             self._check_in_reach(name)
             then[name].data = now[name].to(then[name], copy=True)
 
-    def _renew_attributes(self, old: nn.Module, new: nn.Module) -> None:
+    def _renew_attributes(self, old: nn.Module, new: nn.Module) -> Iterator[str]:
+        """It yields the name of each that it has changed."""
         layers, kinds = named_modules(old), {name: type(layer).__name__ for name, layer in named_modules(new).items()}
         if kinds != {name: type(layer).__name__ for name, layer in layers.items()}:
             raise _rebuild("other layers")
@@ -181,11 +182,13 @@ class Members:
         for full, layer, name in attributes(old):
             if full not in now and then[full].arrays and name in self._code(new).names.stored:
                 del vars(layer)[name]  # its own code left it there, during validation or a fit without SISA
+                yield full
         for full, layer, name in attributes(new):
             if then.get(full) != now[full]:
                 if now[full].measures and f"{full}=" not in self._unsteady:
                     self._check_in_reach(full)
                 vars(layers[full.rpartition(".")[0]])[name] = vars(layer)[name]
+                yield full
 
     def _check_in_reach(self, name: str) -> None:
         if host.spawns(self._run.trainer):
