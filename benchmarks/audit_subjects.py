@@ -131,6 +131,6 @@ BROKEN = {
     "Langevin on a probe, no noise": replace(SHIPPED["Langevin on a probe"], fault=no_noise),
     "Langevin, fixed noise_seed": Row("Langevin", partial(lu.Langevin, **BUDGET, noise_seed=0)),
     "NoisyFinetune, fixed key": Row("NoisyFinetune", fault=fixed_key),
-    "Langevin, noise from torch's seed": Row("Langevin", fault=global_noise),
+    "Newton, noise from torch's seed": Row("Newton", fault=global_noise),
     "Newton, 90% of the noise": Row("Newton", fault=partial(no_noise, 0.9), reference="fit"),
 }

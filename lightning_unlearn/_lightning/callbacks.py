@@ -20,11 +20,11 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning_unlearn._lightning.fit_loop import drop_loaders
 from lightning_unlearn._lightning.loss_scale import reset_loss_scale
 from lightning_unlearn.store.attributes import ELSEWHERE
-from lightning_unlearn.store.objects import is_plain, reachable
+from lightning_unlearn.store.objects import fields_of, is_plain, reachable
 
 # These belong to the user's call of `fit`, and not to training itself.
 _ONE_OFF = (known.BatchSizeFinder, known.LearningRateFinder, known.ModelSummary, known.BasePredictionWriter)
-_LIBRARIES = ("lightning.", "fsspec.", "rich.")  # whose objects Lightning's own callbacks hold
+_LIBRARIES = ("lightning.", "lightning_unlearn.", "fsspec.", "rich.")  # their objects hold no figures of a callback's
 _DEPTH = 6  # of containers within containers, which may also hold themselves
 
 
@@ -92,7 +92,8 @@ def reset_copies(
         if shared and depth < _DEPTH and id(value) not in others and id(value) not in shared and _holds_figures(value):
             others[id(value)] = helper = copy.deepcopy(value) if isinstance(value, torch.Tensor) else copy.copy(value)
             if is_plain(value):
-                vars(helper).update(copied(vars(value), depth + 1))
+                for name, part in copied(fields_of(value), depth + 1).items():
+                    object.__setattr__(helper, name, part)
         if depth >= _DEPTH or not isinstance(value, list | dict | set | deque):
             return others.get(id(value), value)
         duplicate: Any = copy.copy(value)

@@ -1,13 +1,15 @@
 """Data sets that wrap another, as those do that add transforms to a split."""
 
 from collections.abc import Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from lightning_unlearn.data.ids import Indices, Roots
+from lightning_unlearn.data.ids import Indices, Roots, as_indices
+from lightning_unlearn.errors import UnlearningError
 
 
 def unwrapped(dataset: Any) -> Any:
@@ -20,9 +22,12 @@ def unwrapped(dataset: Any) -> Any:
     inner = [value for value in held.values() if isinstance(value, Dataset) and isinstance(value, Sized)]
     if len(inner) != 1 or inner[0] is dataset:
         return dataset
-    if isinstance(indices := held.get("indices"), Sized) and len(indices) == len(dataset):
-        return Subset(unwrapped(inner[0]), indices)  # type: ignore[arg-type]
-    return unwrapped(inner[0]) if len(inner[0]) == len(dataset) else dataset
+    if len(inner[0]) == len(dataset):
+        return unwrapped(inner[0])
+    with suppress(UnlearningError, KeyError, ValueError):  # it has no such list, or one of something else
+        if len(indices := as_indices(held["indices"], len(inner[0]))) == len(dataset):
+            return Subset(unwrapped(inner[0]), indices.tolist())
+    return dataset
 
 
 @dataclass(frozen=True)

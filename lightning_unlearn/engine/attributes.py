@@ -6,13 +6,15 @@ from weakref import WeakKeyDictionary
 
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
+from torch.utils.data import Dataset
 from torchmetrics import Metric
 
+from lightning_unlearn.data.ids import Roots
 from lightning_unlearn.engine.checks import stray_tensors
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.store import checkpoints
-from lightning_unlearn.store.attributes import Attributes, Kept, figures_in, plain_attributes, write_attributes
+from lightning_unlearn.store.attributes import ABSENT, Attributes, Kept, figures_in, plain_attributes, write_attributes
 from lightning_unlearn.store.state import named_modules
 
 # What `validate`, `test`, `predict` or a tuner changed, none of which opens the ledger.
@@ -29,6 +31,13 @@ class Watch:
         """So far."""
         changes = Attributes(self.model).changed_since(self.start)
         return {name: kept for name, kept in changes.items() if name not in self._ignored}
+
+    def excuse_setup(self) -> list[str]:
+        """Take what hooks have put into unset attributes so far for first values. Name those that hold figures."""
+        now = Attributes(self.model)
+        unset = [name for name, kept in now.changed_since(self.start).items() if kept in (ABSENT, ("constant", None))]
+        self.start.values |= {name: now.values[name] for name in unset}
+        return [name for name in unset if figures_in(now.values[name])]
 
     def note(self) -> dict[str, Kept]:
         """The changes, and those of the earlier runs in this process, with the earliest values."""
@@ -110,10 +119,16 @@ def watched_request(run: Run, *, model_has_run: bool) -> Iterator[None]:
 
 def check_attributes(run: Run, shapes: set[object]) -> None:
     """Refuse a copy of the weights. Any other tensor that no training was seen to write is vouched for."""
-    vouched = set(run.history.facts.learnt_attributes) - set(run.reset)
+    vouched = set()
     for prefix, module in named_modules(run.model).items():
         plain = {} if isinstance(module, Metric) else plain_attributes(module)
         plain.pop("_hparams", None)
+        roots = () if run.rows is None else run.rows.roots.datasets
+        for name, value in plain.items():  # such as a replay buffer
+            if isinstance(value, Dataset) and not any(
+                root is own for root in Roots.of(value).datasets for own in roots
+            ):
+                vouched.add(f"{prefix}.{name}".lstrip("."))
         for name, tensor in stray_tensors(plain, run.model):
             if (name := f"{prefix}.{name}".lstrip(".")) in run.reset:
                 continue
@@ -125,6 +140,12 @@ def check_attributes(run: Run, shapes: set[object]) -> None:
             vouched.add(name)
     if vouched:
         run.assumptions.append(_vouched(sorted(vouched)))
+
+
+def unreset(run: Run) -> list[str]:
+    """The assumption for the figures that set-up hooks computed, or that release 0.1 saw training change."""
+    names = sorted(set(run.history.facts.learnt_attributes) - set(run.reset))
+    return [_vouched(names)] if names else []
 
 
 def _stored(run: Run) -> dict[str, Kept]:

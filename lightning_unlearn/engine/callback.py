@@ -59,6 +59,12 @@ class UnlearningCallback(Method):
         if self._fitting:
             self._fitting.begin()
 
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._fitting:
+            self._fitting.before_batch()
+
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not self._fitting:  # what these stages write to the module comes from the trained model too
             self._watch = Watch(pl_module)

@@ -16,6 +16,7 @@ from lightning_unlearn._lightning.host import model_hyperparameters
 from lightning_unlearn._version import __version__
 from lightning_unlearn.accounting.bounds import find_bound
 from lightning_unlearn.engine.algorithm import Algorithm
+from lightning_unlearn.engine.attributes import unreset
 from lightning_unlearn.engine.leftovers import leftover_name
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.engine.needs import Needs
@@ -38,6 +39,7 @@ def commit(method: Method, algorithm: Algorithm, run: Run, outcome: Outcome, cos
     history, lineage, needs = run.history, run.lineage, algorithm.needs
     digests = Digests.of(run.model, known={name: run.before.each[name] for name in algorithm.untouched(run.model)})
     run.ranks.agree(digests.model, "The ranks ended with different weights, so no certificate is issued.")
+    run.assumptions += unreset(run) if needs.forgets_rows else []
     checkpoint = _clean_checkpoint(run, digests, outcome.absent)
     layout = layout_of(checkpoint["state_dict"])
     assumptions = [sentence for sentences in run.ranks.gather(run.assumptions) for sentence in sentences]

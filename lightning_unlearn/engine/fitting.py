@@ -33,6 +33,7 @@ from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.history import Facts, History
 from lightning_unlearn.records.idsets import Counts, Ids, merge, tally
 from lightning_unlearn.records.lineage import Lineage
+from lightning_unlearn.store.attributes import Attributes, figures_in
 from lightning_unlearn.store.checkpoints import Stamp, set_stamp
 from lightning_unlearn.store.state import Digests, named_modules
 
@@ -48,12 +49,14 @@ class Fitting:
         self.sources = Memory.of(trainer).sources = host.Sources.of(trainer)
         self.sources.model = model
         self.started: float | None = None
-        self.watch: Watch | None = None
+        self.watch = Watch(model)
+        self.computed: list[str] = []  # figures from the set-up hooks, which may have read the data
+        self._opened = self._stepping = False
         self.served: tuple[Ids, Counts] | None = None
         self.stack = ExitStack()
         self.stack.enter_context(fit_loop.before_strategy_setup(trainer, self._open))
         if self.needs.loop is Loop.OWN:
-            self.stack.enter_context(fit_loop.own_loop(trainer, lambda: self._prepared().train()))
+            self.stack.enter_context(fit_loop.own_loop(trainer, self._train))
         elif self.needs.loop is Loop.UNSYNCED:
             self.stack.enter_context(fit_loop.without_ddp_wrapper(trainer))
         if optimizer := self.needs.optimizer:
@@ -62,6 +65,16 @@ class Fitting:
     def _prepared(self) -> Training:
         self.training = self.training or self.algorithm.prepare(self.run)
         return self.training
+
+    def _train(self) -> None:
+        self.before_batch()
+        self._prepared().train()
+
+    def before_batch(self) -> None:
+        """What the hooks have set up by now stays, unless requests run them all again as a new training."""
+        if not self._stepping and (self.needs.prepared or self.needs.reads_weights):
+            self.computed += self.watch.excuse_setup()
+        self._stepping = True
 
     def _open(self) -> None:
         trainer, model = self.trainer, self.model
@@ -72,7 +85,10 @@ class Fitting:
         folder, history, self.is_new = self.ranks.on_zero(lambda: self._read(digests))
         self.run = Run(trainer, model, self.ranks, Lineage(folder), history, digests, forgotten=history.forgotten)
         self.run.stack, self.method.dirpath = self.stack, folder
+        now = Attributes(model).values
+        self.computed = [] if self.trainer.ckpt_path else [n for n in self.watch.changes() if figures_in(now.get(n))]
         self.watch = Watch(model, self.run.supplied)
+        self._opened = True
         if not history.facts.swept:
             finish(self.method, self.algorithm, self.run)
         self.stack.enter_context(fit_loop.filtered_loaders(trainer, self._train_loader, self._val_loaders))
@@ -210,13 +226,13 @@ class Fitting:
 
     def note_attributes(self) -> None:
         """Before a checkpoint or after a failure, from which a later fit may go on. It needs no other rank."""
-        learnt = self.watch.note() if self.watch else {}
+        learnt = self.watch.note() if self._opened else {}
         if self.started is not None and self.ranks.rank == 0:
             record_attributes(self.run, learnt)
 
     def end(self) -> None:
         """Note the final weights, by which a model without a stamp is known again."""
-        learnt = self.ranks.gather(self.watch.note() if self.watch else {})
+        learnt = self.ranks.gather(self.watch.note() if self._opened else {})
         if self.started is None:
             return
         run, seconds = self.run, time.perf_counter() - self.started
@@ -233,6 +249,7 @@ class Fitting:
                 weights=weights,
                 training_seconds=facts.training_seconds + seconds,
                 logged_steps=steps,
+                learnt_attributes=sorted({*facts.learnt_attributes, *self.computed}),
                 steered=facts.steered or steers_by_metrics(self.trainer),
             )
 

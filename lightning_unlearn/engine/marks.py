@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_unlearn.data.rows import start_worker
-from lightning_unlearn.mechanisms.generators import reseeded
-from lightning_unlearn.mechanisms.seeding import derive_seed, seeded
+from lightning_unlearn.mechanisms.generators import held_generators, reseeded
+from lightning_unlearn.mechanisms.seeding import seeded
 from lightning_unlearn.store.attributes import ELSEWHERE
 from lightning_unlearn.store.objects import leaves
 from lightning_unlearn.store.state import digest
@@ -41,12 +41,19 @@ def read_marks(dataset: Dataset[Any], rows: dict[str, int], like: Any = None) ->
 
 
 def share_a_field(first: Marks, second: Marks) -> bool | None:
-    """Whether some telling field agrees, or `None` if there is none. Two views of one row may differ in transforms."""
+    """Whether some telling field agrees, or `None` if none can tell. Two views of one row may differ in transforms."""
     names = [name for name in first if name in second]
-    ours, theirs = (_telling(marks, names) for marks in (first, second))
-    if not ours or not theirs:
-        return None
-    return any(_agreeing(one, other) > _MOST * len(names) for one in ours for other in theirs)
+    ours, theirs = (_varied(marks, names) for marks in (first, second))
+    if any(_agreeing(one, other) > _MOST * len(names) for one in filter(_tells, ours) for other in theirs):
+        return True
+    rare_label_agrees = not set(ours).isdisjoint(theirs)
+    return False if any(map(_tells, ours)) and any(map(_tells, theirs)) and not rare_label_agrees else None
+
+
+def singling_out(marks: Marks) -> set[str]:
+    """The digests in those fields that, unlike a label, differ from row to row."""
+    fields = [column for column in _varied(marks, list(marks)) if len(set(column)) > _MOST * len(marks)]
+    return {value for column in fields for value in column if value}
 
 
 def same_fields(first: Marks, second: Marks) -> bool | None:
@@ -58,11 +65,15 @@ def same_fields(first: Marks, second: Marks) -> bool | None:
     return all(map(all, rows)) and (True if rows and all(rows) else None)
 
 
-def _telling(marks: Marks, names: list[str]) -> list[tuple[str | None, ...]]:
-    """A mask that is the same in most rows, or the row's own index, would agree in any two data sets."""
+def _varied(marks: Marks, names: list[str]) -> list[tuple[str | None, ...]]:
+    """A mask that is the same in all rows, or the row's own index, would agree in any two data sets."""
     own = tuple(_digest(int(name)) if name.isdecimal() else None for name in names)
     fields = zip(*(marks[name] for name in names), strict=False)
-    return [column for column in fields if max(Counter(column).values()) <= _MOST * len(names) and column != own]
+    return [column for column in fields if len(set(column)) > 1 and column != own]
+
+
+def _tells(column: Sequence[str | None]) -> bool:
+    return max(Counter(column).values()) <= _MOST * len(column)
 
 
 def _agreeing(one: Sequence[str | None], other: Sequence[str | None]) -> int:
@@ -79,19 +90,17 @@ class _Reader(Dataset[Any]):
         return 1
 
     def __getitem__(self, index: int) -> list[tuple[str, list[str | None]]]:
-        with reseeded([self.source], 0, _CLOSED):
-            first = self._read()
-        with reseeded([self.source], 0, _CLOSED):
-            second = self._read()
+        generators = held_generators([self.source], _CLOSED)
+        first, second = self._read(generators), self._read(generators)
         return [
             (name, [a if a == b else None for a, b in zip(one, other, strict=False)])
             for name, one, other in zip(self.rows, first, second, strict=True)
         ]
 
-    def _read(self) -> list[list[str | None]]:
+    def _read(self, generators: list[Any]) -> list[list[str | None]]:
         marks = []
-        for name, index in self.rows.items():
-            with seeded(derive_seed("mark", name)):
+        for index in self.rows.values():  # each under one seed, so that a row's marks do not depend on its place
+            with reseeded(generators, 0), seeded(0):
                 marks.append([_digest(leaf) for leaf in leaves(self.source[index])])
         return marks
 

@@ -32,9 +32,15 @@ class Memory:
         return vars(self) | {"before_checkpoint": None}
 
     @classmethod
+    def held_by(cls, trainer: Trainer) -> "Memory":
+        """The Trainer's memory as it stands."""
+        memory: Memory = vars(trainer).setdefault("_unlearning_memory", cls())
+        return memory
+
+    @classmethod
     def of(cls, trainer: Trainer) -> "Memory":
         """The Trainer's memory, with copies of any callbacks that are new to it."""
-        memory: Memory = vars(trainer).setdefault("_unlearning_memory", cls())
+        memory = cls.held_by(trainer)
         copies = {id(callback): twin for callback, twin in memory.pristine}  # these also reach a spawned process
         memory.pristine = [
             (callback, copies.get(id(callback)) or _unused(callback, trainer))

@@ -5,13 +5,14 @@ from typing import Any
 from torch.utils.data import ConcatDataset
 
 from lightning_unlearn.data.ids import Roots, as_ids
-from lightning_unlearn.engine.marks import Marks, read_marks, share_a_field
+from lightning_unlearn.engine.marks import Marks, read_marks, share_a_field, singling_out
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.history import History
 from lightning_unlearn.records.idsets import Ids, contains, union, without
 
 SAME_ORDER = "Rows are known by position, and each data set given since the first fit has them in the same order."
 _MARKED = 32
+_SCANNED = 2048  # a smaller data set is searched whole
 
 
 def in_known_order(history: History, fitted: Roots | None, given: Roots) -> bool:
@@ -38,7 +39,23 @@ def reordered(history: History, given: Roots, withdrawn: Ids, known: Roots | Non
     if len(marks) < _MARKED // 4 and known is not None:
         marks = mark(known, without(history.trained, gone), like)
     now = read_marks(ConcatDataset(given.datasets), {name: int(name) for name in marks}, like) if marks else {}
-    return share_a_field(marks, now) is False
+    if share_a_field(marks, now) is False:
+        return True
+    # Labels agree too if the files were listed class by class. Then either the transforms have changed, or the marked
+    # rows have moved, and some of them turn up in a quarter of the data set.
+    missed = singling_out(marks) - {value for fields in now.values() for value in fields if value}
+    if not now or len(missed) <= len(marks) // 2:
+        return bool(now) and _moved(marks, now)
+    others = without(history.trained, gone).astype(str).tolist()
+    scanned = {name: int(name) for name in others[:: 1 if len(others) < _SCANNED else 4]}
+    return _moved(marks, now | read_marks(ConcatDataset(given.datasets), scanned, like))
+
+
+def _moved(then: Marks, now: Marks) -> bool:
+    """Whether what singled out a row has left its place, and stands in another."""
+    gone = {value for name, fields in then.items() for value in fields if value not in now.get(name, ())}
+    gone &= singling_out(then)
+    return len(gone & {value for fields in now.values() for value in fields}) > 1
 
 
 def other_rows() -> UnlearningError:

@@ -57,7 +57,7 @@ class Stamper(Watcher):
         stamp = Stamp.of(model)
         if stamp is None or "pytorch-lightning_version" not in checkpoint:  # the spawn launcher saves bare weights
             return
-        if note := Memory.of(self.trainer).before_checkpoint:
+        if note := Memory.held_by(self.trainer).before_checkpoint:
             note()
         held = digest_each(checkpoint["state_dict"])
         digests = Digests.of(model, known=held)

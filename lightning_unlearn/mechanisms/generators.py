@@ -1,10 +1,12 @@
 """Random generators that objects hold. How far each has got depends on the rows that it has served."""
 
 import random
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from types import FunctionType
+from functools import cache, partial
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from lightning_unlearn.mechanisms.seeding import derive_seed
 from lightning_unlearn.store.objects import reachable
+from lightning_unlearn.store.state import digest
 
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -21,18 +24,21 @@ _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Ra
 def held_generators(holders: Iterable[Any], closed: tuple[type, ...] = (), *, named: bool = True) -> list[Any]:
     """The torch, NumPy and Python generators within reach of these objects, but not through the `closed` types.
 
-    With `named`, also those that their code names as global variables.
+    With `named`, also those that the user's code among them names as global variables.
     """
     found = list(reachable(_with_submodules(holders), closed))
-    found += _named_globals(found) if named else ()
+    found += _named_globals(found, closed) if named else ()
     generators = {id(value): value for value in found if isinstance(value, _KINDS)}
     return [value for value in generators.values() if not isinstance(value, random.SystemRandom)]
 
 
 def reseed(generators: Iterable[Any], seed: int) -> None:
-    """Start each anew, from a seed of its own."""
+    """Start each anew, from a seed of its own. Twins stay twins, as those for an image and its mask must."""
+    generators, numbers = list(generators), dict[str, int]()
     for number, generator in enumerate(generators):
-        own = derive_seed(seed, "generator", number)
+        own = derive_seed(
+            seed, "generator", numbers.setdefault(origin(generator), number) if len(generators) > 1 else 0
+        )
         if isinstance(generator, torch.Generator):
             generator.manual_seed(own)
         elif isinstance(generator, np.random.Generator):
@@ -64,12 +70,47 @@ def _with_submodules(holders: Iterable[Any]) -> Iterator[Any]:
         yield from holder.modules() if isinstance(holder, nn.Module) else (holder,)
 
 
-def _named_globals(values: list[Any]) -> list[Any]:
-    classes = dict.fromkeys(cls for kind in dict.fromkeys(map(type, values)) for cls in kind.__mro__)
-    own = [cls for cls in classes if not cls.__module__.startswith(("torch.", "lightning.", "builtins"))]
-    members = [*values, *(member for cls in own for member in vars(cls).values())]
-    functions = [member for member in members if isinstance(member, FunctionType)]
-    return [*members[len(values) :], *(f.__globals__.get(name) for f in functions for name in f.__code__.co_names)]
+def _named_globals(values: list[Any], closed: tuple[type, ...]) -> list[Any]:
+    """What the user's own code among these objects names, through any function or module of the user's."""
+    found, seen, todo = [], set(), [*values, *dict.fromkeys(map(type, values))]
+    while todo:
+        value = todo.pop()
+        if isinstance(value, type | FunctionType) and value not in seen and _is_users(value.__module__):
+            seen.add(value)
+            named = [*vars(value).values(), *value.__bases__] if isinstance(value, type) else _globals_of(value)
+            named = [part.__func__ if isinstance(part, staticmethod | classmethod) else part for part in named]
+            found += (held := list(reachable(named, closed)))
+            todo += [*held, *dict.fromkeys(map(type, held))]
+    return found
+
+
+def _globals_of(function: FunctionType) -> list[Any]:
+    codes, names = [function.__code__], []
+    while codes:
+        names += (code := codes.pop()).co_names
+        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+    values = [function.__globals__.get(name) for name in names]
+    modules = [value for value in values if isinstance(value, ModuleType) and _is_users(value.__name__)]
+    return [*values, *(vars(module).get(name) for module in modules for name in names)]
+
+
+@cache
+def _is_users(module: str | None) -> bool:
+    """Whether a module is no part of Python or of an installed package."""
+    package = str(module).partition(".")[0]
+    folders = Path(getattr(sys.modules.get(package), "__file__", None) or "").parts
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(folders)
+    return not installed and package not in (*sys.stdlib_module_names, "lightning_unlearn")
+
+
+def origin(generator: Any) -> str:
+    """What equally seeded generators have in common: their seed if they know it, or else their state."""
+    if isinstance(generator, torch.Generator):
+        return f"torch {generator.initial_seed()}"
+    if isinstance(generator, np.random.Generator):
+        return repr(generator.bit_generator.seed_seq)
+    state = generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+    return digest(state)
 
 
 def _way_back(generator: Any) -> Callable[[], object]:

@@ -42,8 +42,8 @@ class Facts:
     checkpoint_weights: str | None = None  # the digest of its state dict
     callback: str | None = None  # tells apart seeded runs that end with equal weights
     eval_modules: list[str] | None = None  # those that `fit` kept in eval mode
-    learnt_attributes: list[str] = field(default_factory=list)  # plain numbers on the model that a fit changed
-    watched: bool = False  # the plain attributes were seen from the first step on, which makes the list above obsolete
+    learnt_attributes: list[str] = field(default_factory=list)  # figures on the model that no request resets
+    watched: bool = False  # the plain attributes were seen from the first step on
     attributes: list[str] = field(default_factory=list)  # those that training changed, whose first values are stored
     marks: dict[str, list[str | None]] = field(default_factory=dict)  # digests of some retained rows, by position
     split_of: int | None = None  # the rows of the full set, if positions count in a wrapper around a split of it

@@ -4,9 +4,11 @@ A kept value is a tuple of plain data, whose first item says what it stands for.
 """
 
 import hashlib
+import sys
 from collections import deque
 from collections.abc import Mapping
 from enum import Enum
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -20,8 +22,8 @@ from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 
 from lightning_unlearn.store.checkpoints import STAMP
-from lightning_unlearn.store.objects import DEPTH, is_plain
-from lightning_unlearn.store.state import named_modules, named_tensors, plain_name
+from lightning_unlearn.store.objects import DEPTH, fields_of, is_plain
+from lightning_unlearn.store.state import derived_weights, named_modules, named_tensors, plain_name
 
 Kept = tuple[Any, ...]
 ABSENT: Kept = ("absent",)
@@ -29,6 +31,8 @@ ELSEWHERE = (Trainer, Logger, Callback, Optimizer, LRScheduler, DataLoader, Data
 
 _OPAQUE: Kept = ("opaque",)  # a function, a file, or anything else that is reset elsewhere or holds no figures
 _FRAMEWORK = (frozenset(vars(LightningModule())) | {STAMP, "_hparams_initial", "_hparams_name"}) - {"_hparams"}
+_HOOKS = {"absent", "opaque", "function"}  # stand-ins for methods come and go
+_MUTABLE = (Tensor, np.ndarray, list, dict, set, deque)
 _LARGEST = 1 << 25  # values in an array that is copied; a larger one is taken for data, and only sampled
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "deque": deque}
 
@@ -37,7 +41,7 @@ class Attributes:
     """Every module's plain attributes at one moment, by their dotted names."""
 
     def __init__(self, model: nn.Module) -> None:
-        modules = {plain_name(name): m for name, m in model.named_modules() if not isinstance(m, Metric)}
+        modules = {plain_name(name): m for name, m in model.named_modules()}
         self.kinds = {name: type(module) for name, module in modules.items()}
         self._seen = {id(value) for value in (*model.modules(), *named_tensors(model).values())}
         self.values = {
@@ -51,7 +55,7 @@ class Attributes:
         changed: dict[str, Kept] = {}
         for name in self.values.keys() | earlier.values.keys():
             then, now, owner = earlier.values.get(name, ABSENT), self.values.get(name, ABSENT), name.rpartition(".")[0]
-            if then != now and not (then in (ABSENT, _OPAQUE) and now in (ABSENT, _OPAQUE)):
+            if then != now and not ({then[0], now[0]} <= _HOOKS and not then[0] == now[0] == "function"):
                 changed |= {name: then} if self.kinds.get(owner) is earlier.kinds.get(owner) else {}
         return changed
 
@@ -64,6 +68,8 @@ class Attributes:
             return "constant", value
         if type(value) is float:
             return "float", value.hex()  # so that NaN equals itself
+        if isinstance(value, FunctionType | BuiltinFunctionType):
+            return "function", value.__module__, value.__name__
         if id(value) in self._seen or depth == DEPTH or isinstance(value, ELSEWHERE):
             return _OPAQUE
         if isinstance(value, Tensor):
@@ -76,31 +82,36 @@ class Attributes:
             return "dict", tuple((self._keep(key, DEPTH - 1), self._keep(v, depth + 1)) for key, v in value.items())
         if is_plain(value):
             self._seen.add(id(value))  # its first holder answers for it
-            return "object", type(value).__qualname__, self._keep(vars(value), depth)
+            return "object", type(value).__qualname__, self._keep(fields_of(value), depth)
         return _OPAQUE
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
-    """Its own, and the arrays that its class holds."""
-    # Weight norm, spectral norm and pruning rebuild `weight` from its parameters in every forward pass.
-    derived = {name.rpartition("_")[0] for name in module._parameters}
-    classes = [cls for cls in reversed(type(module).__mro__) if not cls.__module__.startswith(("torch.", "lightning."))]
-    shared = {name: v for cls in classes for name, v in vars(cls).items() if isinstance(v, Tensor | np.ndarray)}
-    return {name: v for name, v in (shared | vars(module)).items() if name not in _FRAMEWORK and name not in derived}
+    """Its own, and the arrays and containers that its class holds."""
+    classes = [cls for cls in reversed(type(module).__mro__) if not cls.__module__.startswith(("torch", "lightning."))]
+    shared = {name: v for cls in classes for name, v in vars(cls).items() if name[0] != "_" and isinstance(v, _MUTABLE)}
+    skipped = _FRAMEWORK | derived_weights(module).keys()
+    if isinstance(module, Metric):  # its declared state is reset with it
+        skipped |= {*module.metric_state, *(name for name in vars(module) if name[0] == "_")}
+    return {name: value for name, value in (shared | vars(module)).items() if name not in skipped}
 
 
 def write_attributes(model: nn.Module, values: Mapping[str, Kept]) -> list[str]:
     """Give attributes these values, within the same containers and objects. Returns those that cannot be rebuilt."""
     modules, failed = named_modules(model), []
+    made: dict[tuple[int, Kept], tuple[Any, Any]] = {}  # an array with several holders stays one
     for name, kept in values.items():
         owner, _, key = name.rpartition(".")
         own = vars(modules[owner]) if owner in modules else {}
+        current = own.get(key, getattr(type(modules.get(owner)), key, None))
         try:
             if kept == ABSENT:
                 own.pop(key, None)
+            elif isinstance(current, Tensor | np.ndarray):
+                own[key] = made.setdefault((id(current), kept), (current, _rebuilt(kept, current)))[1]
             else:
-                own[key] = _rebuilt(kept, own.get(key))
-        except (TypeError, KeyError):
+                own[key] = _rebuilt(kept, current)
+        except (TypeError, KeyError, AttributeError):
             failed.append(name)
     return failed
 
@@ -132,7 +143,8 @@ def _tensor(tensor: Tensor) -> Kept:
     content = torch.empty(len(flat), dtype=flat.dtype).copy_(flat).view(torch.uint8).numpy().tobytes()
     if large:
         return "large", str(tensor.dtype), tuple(tensor.shape), hashlib.sha256(content).hexdigest()
-    return "tensor", str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), content.decode("latin-1")
+    learns = tensor.is_leaf and tensor.requires_grad
+    return "tensor", str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), content.decode("latin-1"), learns
 
 
 def _rebuilt(kept: Kept, current: Any) -> Any:
@@ -151,23 +163,35 @@ def _rebuilt(kept: Kept, current: Any) -> Any:
         tensor = torch.empty(kept[2], dtype=getattr(torch, kept[1]))
         tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(kept[3].encode("latin-1"), np.uint8)
         tensor = tensor.to(current.device) if isinstance(current, Tensor) else tensor
-        return nn.Parameter(tensor, current.requires_grad) if isinstance(current, nn.Parameter) else tensor
+        return nn.Parameter(tensor, kept[4]) if isinstance(current, nn.Parameter) else tensor.requires_grad_(kept[4])
     if kind in _SEQUENCES:
         return _sequence(kept, current)
     if kind == "dict":
         holder = current if isinstance(current, dict) else {}
-        items = {(key := _rebuilt(name, None)): _rebuilt(item, holder.get(key)) for name, item in kept[1]}
+        items = {(key := _key(name, holder)): _rebuilt(item, holder.get(key)) for name, item in kept[1]}
         if items.keys() != holder.keys() or any(holder[key] is not item for key, item in items.items()):
             holder.clear()
             for key, item in items.items():  # a Counter's `update` would add
                 holder[key] = item
         return holder
     if kind == "object" and type(current).__qualname__ == kept[1]:
-        _rebuilt(kept[2], vars(current))
+        now = fields_of(current)
+        for name, value in (then := _rebuilt(kept[2], dict(now))).items():
+            if name not in now or value is not now[name]:
+                object.__setattr__(current, name, value)
+        for name in now.keys() - then.keys():
+            object.__delattr__(current, name)
         return current
+    if kind == "function":
+        same = (getattr(current, "__module__", None), getattr(current, "__name__", None)) == kept[1:]
+        return current if same else vars(sys.modules[kept[1]])[kept[2]]
     if kept == _OPAQUE and current is not None:
         return current
     raise TypeError(kind)
+
+
+def _key(kept: Kept, holder: dict[Any, Any]) -> Any:
+    return _rebuilt(kept, next((key for key in holder if isinstance(key, Enum) and key.name == kept[-1]), None))
 
 
 def _sequence(kept: Kept, current: Any) -> Any:

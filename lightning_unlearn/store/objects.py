@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from functools import partial
 from itertools import islice
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -21,10 +21,19 @@ def is_plain(value: object) -> bool:
     kind = type(value)
     if kind in (Namespace, SimpleNamespace):
         return True
-    if isinstance(value, type | ModuleType | Tensor) or not isinstance(getattr(value, "__dict__", None), dict):
+    has_fields = isinstance(getattr(value, "__dict__", None), dict) or bool(getattr(kind, "__slots__", None))
+    if isinstance(value, type | ModuleType | Tensor) or not has_fields:
         return False
     standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
-    return not standard and not any(hasattr(kind, name) for name in ("close", "flush", "finish", "acquire"))
+    return not standard and not any(hasattr(kind, name) for name in ("close", "finish", "acquire"))
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """An object's attributes, those in `__slots__` too."""
+    slotted = (cls for cls in type(value).__mro__ if vars(cls).get("__slots__"))
+    slots = (name for cls in slotted for name, v in vars(cls).items() if isinstance(v, MemberDescriptorType))
+    own = {name: getattr(value, name) for name in slots if not name.startswith("__") and hasattr(value, name)}
+    return own | dict(getattr(value, "__dict__", {}))
 
 
 def reachable(holders: Iterable[Any], closed: tuple[type, ...] = ()) -> Iterator[Any]:
@@ -64,8 +73,7 @@ def _parts(value: Any) -> Iterable[Any]:
         return *_enclosed(value), value.__defaults__
     if isinstance(value, type | ModuleType | Tensor):
         return ()
-    parts: Iterable[Any] = getattr(value, "__dict__", {}).values()
-    return parts
+    return fields_of(value).values()
 
 
 def _enclosed(function: FunctionType) -> Iterator[Any]:

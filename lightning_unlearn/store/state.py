@@ -62,12 +62,23 @@ def write_state(model: nn.Module, values: Mapping[str, Any]) -> None:
             tensors[name].data = value.to(tensors[name], copy=True)
 
 
+def derived_weights(module: nn.Module) -> dict[str, Any]:
+    """The attributes that weight norm, spectral norm or pruning rebuild before each forward pass, with their hooks."""
+    hooks = [hook for hook in module._forward_pre_hooks.values() if type(hook).__module__.startswith("torch.nn.utils.")]
+    return {getattr(hook, "_tensor_name", None) or getattr(hook, "name", ""): hook for hook in hooks}
+
+
 def scrub_model(model: nn.Module) -> None:
-    """Drop gradients and running metrics. This comes before the certificate, since metrics may be buffers."""
+    """Drop gradients, running metrics and stale derived weights. Metrics may be buffers, so do it before a digest."""
     model.zero_grad(set_to_none=True)
     for module in model.modules():
         if isinstance(module, Metric):
             module.reset()
+        for hook in derived_weights(module).values():  # these are still what the last forward pass made them
+            training, module.training = module.training, False  # or spectral norm would iterate
+            with torch.no_grad():
+                hook(module, None)
+            module.training = training
 
 
 def digest(value: Any) -> str:

@@ -43,8 +43,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Training leaves noise", "ignore:
         (NEWTON, probe, partial(no_noise, 0.5)),
         (partial(lu.DescentToDelete, **BUDGET, weight_decay=0.1), probe, fixed_key),
         (partial(LANGEVIN, weight_decay=0.1), probe, no_noise),
-        (LANGEVIN, Net, no_noise),  # its secret batches still make the runs differ
-        (partial(LANGEVIN, radius=1e3), Net, global_noise),
+        (partial(LANGEVIN, weight_decay=0.1), probe, global_noise),
+        (partial(LANGEVIN, radius=1e3), Net, no_noise),  # its secret batches still make the runs differ
     ],
 )
 def test_less_secret_noise_than_the_certificate_states_is_refuted(method, model, fault):

@@ -21,7 +21,9 @@ def history(capsys):
 
 
 def test_every_folder_is_listed_and_every_bound_has_one():
-    assert set(stored("ridge").parent.glob("*-format-1")) == set(map(stored, FOLDERS))
+    assert {path.parent for path in stored("ridge").parent.glob("*-format-1/ledger.sqlite")} == set(
+        map(stored, FOLDERS)
+    )
     used = {entry.certificate.parameters["bound"] for name in FOLDERS for entry in Ledger(stored(name)).issued()}
     assert used <= {path.stem for path in Path(bounds.__file__).parent.iterdir()} and len(used) == 10
 

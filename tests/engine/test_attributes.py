@@ -12,6 +12,8 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from sklearn.preprocessing import StandardScaler
 from torch import nn
+from torch.nn import functional as F
+from torchmetrics import MinMaxMetric, SumMetric
 
 from lightning_unlearn import NoisyFinetune, PrivateTraining, Retrain, UnlearningError
 from lightning_unlearn.records.ledger import Ledger
@@ -35,6 +37,13 @@ class Helper:
         self.total = torch.zeros(6)
 
 
+class Slotted:
+    __slots__ = ("total",)
+
+    def __init__(self):
+        self.total = torch.zeros(6)
+
+
 class Hoarder(Net):
     """Keeps its inputs in every kind of attribute, and some of them in its checkpoints."""
 
@@ -45,7 +54,9 @@ class Hoarder(Net):
         self.shared = self.shared.clone()
         self.bank, self.array, self.peak = torch.zeros(70_000), np.zeros(6), 0.0
         self.queue, self.nested, self.helper = deque(maxlen=99), {"rows": []}, Helper()
-        self.scaler, self.steps = StandardScaler(), 0
+        self.scaler, self.steps, self.slotted = StandardScaler(), 0, Slotted()
+        self.extremes, self.by_phase = MinMaxMetric(SumMetric(), sync_on_compute=False), {Phase.HOT: []}
+        self.layers[0].weight_decayed = self.alias = torch.zeros(6)
 
     def training_step(self, batch, batch_idx):
         total = batch[0].sum(0)
@@ -58,6 +69,10 @@ class Hoarder(Net):
         self.helper.total += total
         self.scaler.partial_fit(batch[0].numpy())
         self.layers[0].late = getattr(self.layers[0], "late", 0) + total
+        self.slotted.total += total
+        self.by_phase[Phase.HOT].append(total)
+        self.alias += total
+        self.extremes.max_val = self.extremes.max_val.clamp(min=total.max())
         self.steps += 1
         return super().training_step(batch, batch_idx)
 
@@ -70,6 +85,7 @@ class Hoarder(Net):
     def largest(self):
         held = [self.bank, self.shared, self.array, self.peak, *self.queue, *self.nested["rows"], self.helper.total]
         held += [getattr(self.scaler, "mean_", 0), getattr(self.layers[0], "late", 0)]
+        held += [self.slotted.total, *self.by_phase[Phase.HOT], self.alias, self.extremes.max_val]
         return max(float(np.max(np.asarray(value))) for value in held)
 
 
@@ -90,7 +106,8 @@ def test_attributes_hold_nothing_of_a_forgotten_row(method, flags, steps):
     for row in (1, 2):
         certificate = trainer_for(method(), **flags).unlearn([row], model=model, train_dataloaders=data)
         assert model.largest() < 1e3 and model.steps == len(model.queue) == steps
-    assert model.queue is queue and model.helper is helper and "attribute" not in str(certificate.assumptions)
+    assert model.queue is queue and model.helper is helper and "carry nothing" not in str(certificate.assumptions)
+    assert flags or model.alias is model.layers[0].weight_decayed
 
 
 @pytest.mark.filterwarnings("ignore:Be aware that when using")
@@ -133,6 +150,29 @@ def test_what_a_later_stage_writes_is_reset_and_what_the_user_sets_is_not():
     assert model.threshold is None and model.note == "mine"
 
 
+def test_a_statistic_from_setup_is_named_and_a_list_of_the_class_is_reset():
+    class Centring(Net):
+        bank = []  # noqa: RUF012
+
+        def setup(self, stage):
+            self.mean = np.ones(6)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.bank.append(batch[0].max())
+
+    trainer, _ = fitted(Retrain(), Centring(), loader(Outlier()))
+    assert "attributes (mean) carry nothing" in str(trainer.unlearn([1]).assumptions) and max(Centring.bank) < 1e3
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_derived_weight_is_that_of_the_new_parameters():
+    model = Net()
+    layer = nn.utils.weight_norm(model.layers[0])
+    anchor = copy.deepcopy(model.state_dict())
+    fitted(NoisyFinetune(**BUDGET, anchor=anchor, recovery_epochs=0), model)[0].unlearn([1])
+    torch.testing.assert_close(layer.weight, layer.weight_g * F.normalize(layer.weight_v, dim=1))
+
+
 def test_a_failed_request_leaves_the_attributes_as_they_were(monkeypatch):
     trainer, model = fitted(Retrain(), Hoarder(), loader(Outlier()))
     before = Attributes(model)
@@ -144,7 +184,7 @@ def test_a_failed_request_leaves_the_attributes_as_they_were(monkeypatch):
 
 def test_an_adopted_model_must_come_without_what_its_training_wrote():
     trainer_for().fit(model := Hoarder(), data := loader(Outlier()))
-    with pytest.raises(UnlearningError, match=r"'array', 'bank'.*newly built model"):
+    with pytest.raises(UnlearningError, match=r"'alias', 'array', 'bank'.*newly built model"):
         trainer_for(Retrain(dirpath="lineage")).unlearn([1], model=model, train_dataloaders=data)
     (new := Hoarder()).load_state_dict(model.state_dict())
     trainer = trainer_for(Retrain(dirpath="lineage"))
@@ -174,6 +214,8 @@ def test_a_module_among_the_hyperparameters_keeps_no_old_weights():
     ("first", "later"),
     [
         (float("nan"), 1.0),
+        (torch.zeros(1, requires_grad=True), torch.ones(1)),
+        (F.cross_entropy, F.mse_loss),
         (None, torch.ones(2)),
         (torch.tensor(3, dtype=torch.bfloat16), torch.ones(2)),
         (torch.empty(0, 2), torch.ones(2, 2)),

@@ -1,5 +1,6 @@
 """A request's model is the same whatever the forgotten row held: its draws, scales and rates have no past."""
 
+import copy
 import random
 from types import SimpleNamespace
 
@@ -15,10 +16,15 @@ from torch import nn
 
 from lightning_unlearn import NoisyFinetune, Retrain, UnlearnableModule
 from lightning_unlearn.engine.leftovers import without_figures
+from lightning_unlearn.mechanisms.generators import reseed
 from tests.contract.cases import BUDGET
 from tests.support import Net, People, fitted, loader, same_bits, state_of, trainer_for
 
 GLOBAL = np.random.default_rng()
+
+
+def jitter():
+    return GLOBAL.random()
 
 
 class Augmented(People):
@@ -34,7 +40,7 @@ class Augmented(People):
     def __getitem__(self, index):
         values, label = super().__getitem__(index)
         for _ in range(1 + self.extra * (index == 1)):
-            draws = [random.random(), np.random.rand(), float(torch.rand(())), GLOBAL.random()]
+            draws = [random.random(), np.random.rand(), float(torch.rand(())), jitter()]
             draws += [self.python.random(), self.enclosed(), float(torch.rand((), generator=self.torch))]
         return values + sum(draws) / 10, label
 
@@ -51,6 +57,14 @@ def test_no_generator_remembers_the_forgotten_row(method):
         assert torch.equal(state, torch.get_rng_state())
         ends.append(state_of(model))
     torch.testing.assert_close(*ends, rtol=0, atol=1e-20)
+
+
+def test_twin_generators_stay_twins_and_others_stay_apart():
+    for make in (torch.Generator().manual_seed, np.random.default_rng, np.random.RandomState, random.Random):
+        generators = [copy.deepcopy(make(seed)) for seed in (7, 7, 8)]
+        reseed(generators, 0)
+        a, b, c = (float(torch.rand((), generator=g)) if type(g) is torch.Generator else g.random() for g in generators)
+        assert a == b != c
 
 
 class Reseeding(People):

@@ -67,6 +67,26 @@ def test_ranks_that_disagree_are_refused_at_a_request():
     trainer.unlearn(["p1"], model=model, datamodule=ByRank(lambda _: Transformed(People()))).verify(model)
 
 
+def test_rows_that_moved_within_their_classes_are_told_from_a_new_transform():
+    trainer, _ = fitted(Retrain())
+    with pytest.raises(UnlearningError, match="other rows there than in `fit`"):
+        trainer.unlearn([0], train_dataloaders=loader(within_classes(1)))
+    assert trainer.unlearn([0], train_dataloaders=loader(Transformed(People()))).num_forgotten == 1
+
+
+@pytest.mark.parametrize("indices", [[(0, 1)] * 96, dict.fromkeys(range(96)), range(96)], ids=type)
+def test_a_wrapper_may_have_indices_of_any_kind(indices):
+    class Windows(Transformed):
+        def __len__(self):
+            return 96
+
+        def __getitem__(self, index):
+            return self.rows[index // 2]
+
+    (data := Windows(People())).indices = indices
+    assert fitted(Retrain(), None, loader(data), max_epochs=1)[0].unlearn([0]).num_retained == 95
+
+
 def split(seed, full=None):
     return Transformed(Subset(full or People(), torch.randperm(48, generator=torch.Generator().manual_seed(seed))[:40]))
 

@@ -2,21 +2,30 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from lightning_unlearn.engine.algorithm import Training
+from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
-from lightning_unlearn.methods.private.chain import SEEDED, STOPPED
+from lightning_unlearn.methods.private.chain import SEEDED, STOPPED, Chain, Snapshot
 from lightning_unlearn.methods.private.checks import trainer_steps
 from lightning_unlearn.methods.private.walk import Walk
 from lightning_unlearn.store.state import named_tensors
 
-if TYPE_CHECKING:
-    from lightning_unlearn.methods.private.base import PrivateChain
-
 _CUT = "What ended a fit before its plan, such as `max_time` or `should_stop`, did not read the forgotten rows."
+
+
+class Owner(Protocol):
+    """What a fit asks of its method."""
+
+    noise_seed: int | None
+
+    @property
+    def name(self) -> str: ...
+    def foresee(self, run: Run, chain: Chain, end: int) -> None: ...
+    def worth_keeping(self, chain: Chain) -> list[Snapshot]: ...
 
 
 @dataclass
@@ -28,7 +37,7 @@ class Fit(Training):
         last: The step of the chain at which its plan ends.
     """
 
-    method: "PrivateChain"
+    method: Owner
     walk: Walk
     picked: bool = False
     last: int = 0

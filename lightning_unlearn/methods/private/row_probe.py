@@ -1,6 +1,7 @@
 """Runs a module's own `training_step` on a few rows, to see that it keeps them apart."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -19,6 +20,7 @@ from lightning_unlearn.engine.attributes import Watch
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.mechanisms.constants import held_still
 from lightning_unlearn.methods.private.draws import drawing_from, generators_of
+from lightning_unlearn.methods.private.hooks import Hook, hooks_that_read_rows
 from lightning_unlearn.methods.private.row_checks import check_layers, check_rows_apart
 from lightning_unlearn.methods.private.row_gradients import RowGradients
 from lightning_unlearn.store.attributes import Attributes, Kept, figures_in, write_attributes
@@ -38,11 +40,13 @@ class Probe:
     Attributes:
         logged: The names that `training_step` would log.
         updated: The names of the torchmetrics objects that it updates.
+        hooks: The user's hooks that read the rows.
     """
 
     def __init__(self, trainer: Trainer, model: LightningModule, rows: Rows, gradients: RowGradients) -> None:
         self._trainer, self._model, self._gradients = trainer, model, gradients
         self.logged, self.updated = set[str](), set[str]()
+        self.hooks: list[Hook] = []
         self._holders = [rows.source.dataset, rows.source.collate_fn, model, vars(trainer)["datamodule"]]
         self._generators, self._watch = generators_of(self._holders), Watch(model)
         self._takes_index = len(inspect.signature(model.training_step).parameters) > 1
@@ -52,7 +56,7 @@ class Probe:
     def check(self, constants: Mapping[nn.Parameter, int]) -> None:
         """Before the first step: at the weights in hand, and with noise on them."""
         self._check_writes()
-        self._check_memory()
+        self.check_memory()
         self._check_apart()
         self.check_with_noise(constants)
 
@@ -60,7 +64,7 @@ class Probe:
         """After some steps, when the module may have begun to mix its rows."""
         self._generators = generators_of(self._holders)
         self._check_writes()
-        self._check_memory()
+        self.check_memory()
         try:
             self._check_apart()
         except UnlearningError:  # a well-fitted row's gradient is mostly rounding, so this alone must not cost the fit
@@ -86,23 +90,33 @@ class Probe:
                 "a moving codebook does. That has no clip and no noise. Let only the optimizer learn from the rows."
             )
 
-    def _check_memory(self) -> None:
-        """A row's loss may depend neither on the batch before, nor on arrays that the steps so far have filled."""
-        filled = Attributes(self._model).values
-        first = {name: kept for name, kept in self._watch.changes().items() if figures_in(filled.get(name))}
-        first = {name: kept for name, kept in first.items() if filled[name][0] != "float"}  # it may be a schedule's
+    def check_memory(self) -> None:
+        """A row's loss may depend neither on the batch before, nor on what the steps so far have left."""
+        now = Attributes(self._model).values
+        first = {name: kept for name, kept in self._watch.changes().items() if figures_in(now.get(name))}
+        if not self.hooks:  # then a plain number is a schedule's
+            first = {name: kept for name, kept in first.items() if now[name][0] != "float"}
+        left = []
 
         def loss_after(batch: Sequence[int], attributes: Mapping[str, Kept]) -> float:
             with self._rehearsal():
                 write_attributes(self._model, attributes)
                 self._loss([row % self._count for row in batch], 0)
+                left.append(Attributes(self._model))
                 return self._loss([0, 1 % self._count], 0).item()
 
-        usual, *others = loss_after((0, 1), {}), loss_after((-2, -1), {}), loss_after((0, 1), first)
-        if any(abs(other - usual) > 1e-6 * abs(usual) for other in others):
+        usual, other = loss_after((0, 1), {}), loss_after((-2, -1), {})
+        traces = {name.rpartition(".")[2] for name in left[1].changed_since(left[0])}
+        self.hooks = self.hooks or hooks_that_read_rows(self._trainer, self._model, traces | self.logged)
+        try:
+            fresh = loss_after((0, 1), first) if first else usual
+        except (AttributeError, TypeError):  # it cannot do without them
+            fresh = math.inf
+        if any(abs(loss - usual) > 1e-6 * abs(usual) for loss in (other, fresh)):
             raise UnlearningError(
-                "`training_step` reads what earlier batches left in the module, as a running mean or a memory bank "
-                "does, so one row would move the others' gradients. Let only the optimizer learn from the rows."
+                "`training_step` reads what earlier batches or a hook left in the module, as with a running mean, so "
+                "one row would move the others' gradients. Let only the optimizer learn from the rows, and compute "
+                "any schedule from `self.global_step`."
             )
 
     def _check_apart(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +12,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_unlearn.engine.ranks import Ranks
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.constants import held_still
+from lightning_unlearn.methods.private.hooks import optimizer_guarded
 from lightning_unlearn.methods.private.poisson import PoissonLoader
 from lightning_unlearn.methods.private.private_gradient import PrivateGradient
 from lightning_unlearn.methods.private.row_probe import Probe
 
-_PROBED_STEPS = {
-    4**power for power in range(2, 16)
-}  # the rows' independence is tested again before these, and the last
+_PROBED_STEPS = {4**power for power in range(2, 16)}  # the probe runs again before these, and the last
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class PrivateSteps(Callback):
         self._batches = 0  # since the last step
         self._reported = 0
         self._collected = False
-        self._batch = ExitStack()
+        self._batch, self._guards = ExitStack(), ExitStack()
         self._first_step: int | None = None
 
     def before_steps(self) -> None:
@@ -79,6 +79,7 @@ class PrivateSteps(Callback):
     def release_model(self) -> None:
         """Take the hooks off the model."""
         self._end_batch()
+        self._guards.close()
         if self._gradient is not None:
             self._gradient.rows.remove()
         self._gradient = None
@@ -108,6 +109,8 @@ class PrivateSteps(Callback):
             self._attach(trainer, pl_module)
         elif not self._batches and (self.steps + 1 == self.planned or self.steps + 1 in _PROBED_STEPS):
             self.check_late(lambda: self.probe.check_again(self._open.constants))
+        elif not self._batches and self.steps == 1 and self.probe.hooks:
+            self.check_late(self.probe.check_memory)
         self._batch.enter_context(held_still(self._open.constants))  # against weight decay, and the module's own writes
         self._batches += 1
         self._collected = False
@@ -191,3 +194,4 @@ class PrivateSteps(Callback):
             self.after_probe()
 
         self._ranks.together(probe)
+        self._guards.enter_context(optimizer_guarded(trainer, self.probe.hooks, partial(setattr, self, "void")))

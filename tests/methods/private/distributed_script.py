@@ -15,16 +15,15 @@ def main(accelerator):
         flags = {"strategy": "ddp", "devices": 2, "accelerator": accelerator, "accumulate_grad_batches": 2}
         trainer = trainer_for(method, max_epochs=-1, max_steps=steps, **flags)
         trainer.fit(model, loader(batch_size))
+        served = list(getattr(model, "served", ()))  # the request resets it
         certificate = trainer.unlearn(forget)
         certificate.verify(model)
-        return {"certificate": certificate.to_json(), "weights": flat(model).cpu()}
+        return {"certificate": certificate.to_json(), "weights": flat(model).cpu(), "served": served}
 
-    model = Classifier()
     ends = {
         "private": run(Quadratic(), PrivateTraining(**BUDGET), [0], batch_size=1, steps=12),
         "langevin": run(Quadratic(), Langevin(**BUDGET, expected_forget=2), [0, 1, 2], batch_size=1, steps=12),
-        "classifier": run(model, PrivateTraining(**BUDGET), [0], batch_size=5, steps=30),
-        "served": model.served,
+        "classifier": run(Classifier(), PrivateTraining(**BUDGET), [0], batch_size=5, steps=30),
     }
     torch.save(ends, f"rank{torch.distributed.get_rank()}.pt")
     torch.distributed.barrier()

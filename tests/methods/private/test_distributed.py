@@ -42,7 +42,7 @@ def test_ranks_share_one_draw_and_one_full_noise(accelerator):
 
     drawn = np.zeros((30, ROWS))
     for rank in (zero, one):
-        for index, batch in enumerate(rank["served"]):
+        for index, batch in enumerate(rank["classifier"]["served"]):
             np.add.at(drawn[index // 2], batch, 1)
     drawn = drawn[:, 1:]  # row 0 also stands in for an empty batch
     assert drawn.max() == 1

@@ -76,10 +76,10 @@ def test_checkpoints_and_validation_see_the_ensemble(tmp_path):
     fitted.fit(model, loader(), loader([f"v{number}" for number in range(60)], shuffle=False))
     assert best.best_model_score > 0.8
 
-    old, loaded = Path(best.best_model_path), ShardedModule.load_from_checkpoint(best.best_model_path, factory=Member)
+    loaded = ShardedModule.load_from_checkpoint(best.best_model_path, factory=Member)
     later = trainer(tmp_path, {"dirpath": None})
     certificate = later.unlearn(["p0"], model=loaded, train_dataloaders=loader())
-    assert [Path(name).name for name in certificate.leftovers] == [old.name]
+    assert [Path(name).name for name in certificate.leftovers] == ["epoch=*-step=*.ckpt"]  # a metric picked it
     certificate.verify(later.callbacks[0].checkpoint_path)
 
 
