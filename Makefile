@@ -29,4 +29,5 @@ mutants: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(BIN)/python -m benchmarks.fine_tuning images --data "$(DATA)"
 	$(BIN)/python -m benchmarks.headline --data "$(DATA)"

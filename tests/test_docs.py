@@ -35,6 +35,8 @@ def what_a_reader_has():
     return {
         **{"L": L, "torch": torch, "model": Digits(), "make_model": Digits, "train_set": train_set},
         "train_loader": DataLoader(train_set, 64, shuffle=True),
+        "backbone": nn.Sequential(*(nn.Sequential(nn.Conv2d(3, 3, 3, 2, 1), nn.ReLU()) for _ in range(4))),
+        "image_loader": DataLoader(TensorDataset(torch.rand(500, 3, 64, 64), labels[:500]), 250),
         "val_loader": DataLoader(TensorDataset(pixels[1200:], labels[1200:]), 200),
         "forget_loader": DataLoader(Subset(train_set, range(10))),
     }

@@ -127,7 +127,10 @@ def recommend(plans: list[Plan]) -> tuple[Plan, str]:
     open_plans = [plan for plan in plans if plan.obstacle is None and plan.cost is not None]
     for plan in open_plans:
         if plan.method == "Ridge":
-            return plan, "It is exact, reads no retained row, and is the most accurate of the exact heads."
+            return plan, (
+                "It is exact, reads no retained row, and is the most accurate of the exact heads. Put it on "
+                "LayerFeatures(backbone, example=batch): several layers are far more accurate than the last alone."
+            )
     best = min(open_plans, key=lambda plan: plan.cost or 0.0)
     if (best.cost or 0.0) <= WORTHWHILE:
         return best, "It is the cheapest that should keep most of the accuracy. Check that on your data."

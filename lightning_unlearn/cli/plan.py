@@ -36,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("SISA and linear heads")
     group.add_argument("--shards", type=count, default=8, help="the members of a ShardedModule" + _DEFAULT)
     group.add_argument("--slices", type=count, default=4, help="the slices of a shard" + _DEFAULT)
-    group.add_argument("--features", type=count, help="those of a frozen backbone, if a linear head on one would do")
+    group.add_argument("--features", type=count, help="if you have a pretrained backbone: 4096 with LayerFeatures")
     group.add_argument("--classes", type=count, default=10, help="the head's outputs" + _DEFAULT)
     group.add_argument("--head-steps", type=count, default=1000, help="Langevin's training of a head" + _DEFAULT)
 
@@ -80,6 +80,8 @@ def run(arguments: Namespace) -> int:
         print(json.dumps(report, indent=2))
     else:
         print(_text(work, plans), f"\nRecommended: {_call(best)}", _wrapped(reason, "  "), sep="\n")
+        if work.features is None and not work.trained:
+            print("With a pretrained backbone, Ridge on LayerFeatures is exact and far cheaper: pass --features 4096.")
     return 0
 
 

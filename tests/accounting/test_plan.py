@@ -70,6 +70,12 @@ def test_text_says_what_a_method_cannot_do(capsys):
     assert "Recommended: SISA" in text
 
 
+@pytest.mark.parametrize(("line", "led"), [("", True), ("--features 4096", True), ("--trained", False)])
+def test_whoever_has_a_backbone_is_led_to_layer_features(capsys, line, led):
+    run(line)
+    assert ("LayerFeatures" in capsys.readouterr().out.partition("Recommended:")[2]) == led
+
+
 def test_the_plot_has_both_curves_of_three_methods(tmp_path):
     pytest.importorskip("matplotlib")
     run(f"--plot {tmp_path / 'plan.svg'}")
