@@ -81,6 +81,16 @@ def test_a_run_that_starts_afresh_on_fewer_rows_gives_the_lineages_count():
     assert (parameters["normaliser"], parameters["lineage_rows"], parameters["stretches"]) == (20, 60, [[4, 1]])
 
 
+def test_weights_that_a_request_replaced_are_no_place_on_the_chain():
+    model, old, trainer = Classifier(), Classifier(), trainer_for(langevin())
+    trainer.fit(model, loader(30))
+    old.load_state_dict(model.state_dict())  # without a checkpoint's stamp
+    trainer.unlearn(range(20))
+    assert not torch.equal(flat(old), flat(model))
+    with pytest.raises(UnlearningError, match="not among those"):
+        trainer_for(langevin()).fit(old, loader(30))
+
+
 def test_abandoned_weights_do_not_pass_for_a_fresh_start():
     abandoned = Classifier()
     trainer_for(private()).fit(abandoned, loader(30))
