@@ -228,7 +228,7 @@ def test_a_module_among_the_hyperparameters_keeps_no_old_weights():
         ([print, 1], [print, 2, 3]),
         (deque([1], maxlen=2), None),
     ],
-    ids=repr,
+    ids=lambda value: type(value).__name__,
 )
 def test_a_kept_value_is_rebuilt(first, later):
     module = nn.Module()
