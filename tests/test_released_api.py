@@ -11,7 +11,7 @@ import lightning_unlearn as lu
 from lightning_unlearn.engine.run import Outcome
 from lightning_unlearn.records.ledger import Ledger
 from tests.contract.cases import BUDGET, CASES
-from tests.support import Net, People, fitted, loader, trainer_for
+from tests.support import Net, People, fitted, loader, same_bits, state_of, trainer_for
 
 MODULES = """
 _lightning _lightning.callbacks _lightning.checkpoint_io _lightning.descent _lightning.fit_loop _lightning.host
@@ -149,3 +149,43 @@ def test_a_subclass_of_a_shipped_method_may_wrap_the_released_hooks(name):
     certificate = trainer.unlearn([1])
     certificate.verify(model)
     assert (calls, certificate.kind, method.prepared) == (["begin_fit", "forget"], case.kind, True)
+
+
+@pytest.mark.parametrize("name", ["Ridge", "SISA", "PrivateTraining", "Langevin on a probe"])
+def test_a_check_of_the_fit_that_skips_its_parents_still_trains(name):
+    case = CASES[name]
+    own = type("Own", (case.method.func,), {"check_fit": lambda self, run: None})
+    untrained = state_of(model := case.model())
+    trainer, model = fitted(own(**case.method.keywords), model)
+    assert not same_bits(state_of(model), untrained)
+    trainer.unlearn([1]).verify(model)
+
+
+@pytest.mark.parametrize(
+    "own", [{"algorithm": "zeros"}, {"needs": ("rows",)}, {"prepare": lambda self, model: model.no}]
+)
+def test_a_method_may_use_the_newer_hooks_names_for_its_own_ends(own):
+    outcome = Outcome(parameters={"bound": "exact"}, reference="A model that took no step.")
+    trainer, model = fitted(type("Own", (lu.UnlearningCallback,), {"forget": lambda *_: outcome} | own)())
+    trainer.unlearn([1]).verify(model)
+
+
+def test_overrides_of_a_heads_released_steps_are_called():
+    calls = []
+
+    class Solving(lu.Ridge):
+        def solve(self, sums, outputs):
+            calls.append("solve")
+            return super().solve(sums, outputs)
+
+    class Calibrating(lu.Newton):
+        def calibrate(self, problem):
+            calls.append("calibrate")
+            return super().calibrate(problem)
+
+    ridge = Solving()
+    del ridge.standardize, ridge.class_weight  # as in a pickle of that release
+    for method in (ridge, Calibrating(**CASES["Newton, one step"].method.keywords)):
+        trainer, model = fitted(method, CASES["Ridge"].model())
+        trainer.unlearn([1]).verify(model)
+    assert set(calls) == {"solve", "calibrate"}

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule
 
 from lightning_unlearn.data.ids import IdSource
 from lightning_unlearn.engine.algorithm import Algorithm
-from lightning_unlearn.engine.old_hooks import OldHooks, adapted
+from lightning_unlearn.engine.old_hooks import OldHooks, adapted, member
 
 
 class Common(TypedDict, total=False):
@@ -72,4 +72,4 @@ class Method(Callback, OldHooks):
 
 def algorithm_of(method: Method, model: LightningModule) -> Algorithm:
     """The algorithm for one fit or one request."""
-    return adapted(method, method.algorithm(model), model)
+    return adapted(method, member(method, "algorithm")(model), model)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
-from inspect import getattr_static
+from inspect import getattr_static, signature
+from itertools import chain
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -19,7 +20,7 @@ class _Flag:
     read: Callable[[Needs], bool]
 
     def __get__(self, method: "OldHooks | None", owner: Any) -> bool:
-        return self.read(owner.needs if method is None else (method._chosen or method).needs)
+        return self.read(owner.needs if method is None else member(method._chosen or method, "needs"))
 
 
 class OldHooks(Algorithm):
@@ -40,7 +41,7 @@ class OldHooks(Algorithm):
     def check_fit(self, run: Run) -> None:
         """As `prepare`."""
         if "_training" not in vars(run):
-            vars(run)["_training"] = (self._chosen or self).prepare(run)
+            vars(run)["_training"] = member(self._chosen or self, "prepare")(run)
 
     def train_loader(self, run: Run) -> Iterable[Any] | None:
         """As `Training.batches`."""
@@ -75,6 +76,22 @@ class OldRequestHooks(OldHooks):
         return self._chosen.untouched(model)  # type: ignore[no-any-return]
 
 
+def member(method: Algorithm, name: str) -> Any:
+    """The hook or value that the engine means. In release 0.1 these names were free for a method's own use."""
+    own = getattr(method, name)
+    inherited = (getattr(super(owner, method), name, None) for owner in type(method).__mro__)
+    return next(value for value in chain([own], inherited) if _is_meant(name, value))
+
+
+def _is_meant(name: str, value: Any) -> bool:
+    if name == "needs":
+        return isinstance(value, Needs)
+    if not callable(value):
+        return False
+    first = next(iter(signature(value).parameters), "").lstrip("_")
+    return first in ("args", {"prepare": "run", "algorithm": "model"}[name])
+
+
 def adapted(method: OldHooks, algorithm: Algorithm, model: LightningModule) -> Algorithm:
     """The algorithm itself, unless the method's class or instance overrides one of the old hooks or flags."""
     method._chosen = None if algorithm is method else algorithm
@@ -82,12 +99,13 @@ def adapted(method: OldHooks, algorithm: Algorithm, model: LightningModule) -> A
     bases = [base for base in (OldHooks, OldRequestHooks) if isinstance(method, base)]
     old = {name: value for base in bases for name, value in vars(base).items() if name[0] != "_"}
     overridden = any(getattr_static(method, name) is not value for name, value in old.items())
+    overridden |= any(member(method, name) != getattr(method, name) for name in ("needs", "prepare"))
     return _Adapter(method, algorithm) if overridden else algorithm
 
 
 class _Adapter(Algorithm):
     def __init__(self, method: OldHooks, algorithm: Algorithm) -> None:
-        self.method, needs = method, algorithm.needs
+        self.method, needs = method, member(algorithm, "needs")
         kept = Additions.NONE if needs.additions is Additions.NONE else Additions.UNDER_KNOWN_IDS
         self.needs = replace(
             needs,
@@ -118,6 +136,7 @@ class _Hooked(Training):
 
     def batches(self) -> Iterable[Any] | None:
         self.method.check_fit(self.run)
+        OldHooks.check_fit(self.method, self.run)  # an override that skips `super()` skipped only checks
         return self.method.train_loader(self.run)
 
     def begin(self) -> None:

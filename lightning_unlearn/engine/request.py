@@ -83,6 +83,8 @@ class Request:
             scope = kind(method, needs, run, self.arguments, loader, rows, self.adopting, self.behind, unswept)
             if not scope.resolve():
                 self._record(scope)
+                if len(scope.new) and history.facts.method == method.name:  # a killed fit may have stored those rows
+                    self.algorithm.tidy(run)
                 return self._result(self._latest_certificate(), {})
             if needs.forgets_rows:
                 reset_attributes(run, trains=needs.reads_retained)

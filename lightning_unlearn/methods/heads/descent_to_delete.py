@@ -16,7 +16,7 @@ class DescentSteps(FixedSteps["DescentToDelete"]):
     """The published update: k gradient steps for each request, from the last weights without their noise."""
 
     def fit_head(self, task: Task) -> Release:
-        method, parameters = self.method, self.parameters(task.outputs, len(task.rows))
+        method, parameters = self.method, self.method.fixed_parameters(task.outputs, len(task.rows))
         trained = minimise(method.objective(task), method.start(task), parameters["tolerance"], method.max_passes)
         return self._release(task, trained.weights, parameters)
 

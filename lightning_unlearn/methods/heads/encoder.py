@@ -45,6 +45,13 @@ class Encoder:
         """The loader's batch size."""
         return self.rows.batch_size or 1
 
+    @property
+    def rounding(self) -> float:
+        """The share of a row's norm by which rounding may move it, at the precision of the Trainer and the backbone."""
+        narrow = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in self.probe.backbone.parameters())
+        reduced = self.run.device.type != "cpu" and torch.get_float32_matmul_precision() != "highest"
+        return ROUGH if narrow or reduced or not self.run.trainer.precision.startswith(("32", "64")) else FINE
+
     def records(self, orders: Sequence[Order], *, one_worker: bool = False) -> Iterator[Records]:
         """The records of each order. It moves the global generators."""
         done = 0

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from lightning_unlearn.errors import UnlearningError
@@ -38,28 +39,51 @@ def encode_rows(encoder: Encoder, order: Order, done: int = 0, title: str = "Cac
 
 
 def _spot_checked(encoder: Encoder, batches: list[Order]) -> Iterator[Records]:
-    """Each batch's records. Of batches 0, 1, 2, 4, 8 and so on, the first rows are read again without the others."""
+    """Each batch's records. Of batches 0, 1, 2, 4, 8 and so on, some rows are read again without the others.
+
+    Such a row goes with a copy of itself, since a backbone that ends in `squeeze()` cannot take one row.
+    """
     groups = [[batch] for batch in batches]
     for number, batch in enumerate(batches):
-        if not number & (number - 1) and len(batch) >= min(encoder.size, 4) > 1:
-            groups[number].append(batch[: min(len(batch) // 2, _SPOT_ROWS)])
+        if not number & (number - 1) and len(batch) > 1:
+            groups[number] += [batch[[place, place]] for place in _spots(len(batch))]
     made = encoder.records([order for group in groups for order in group])
     for group in groups:
         records = list(islice(made, len(group)))
-        again = encoder.steady(group) if len(group) > 1 and _moved(encoder, *records) else None
-        if again and _moved(encoder, *again):
+        if (turn := _moved(encoder, *records)) is not None and _confirmed(encoder, group[0], turn):
             raise UnlearningError(
                 "A row's features or target depend on the other rows of its batch, so a request would not forget the "
                 "row that it names. Something reorders the rows or mixes them: look at the data set's `__getitems__`, "
-                "the `collate_fn`, the batch-transfer hooks and the backbone. Keep the order, mask any padding, and "
-                "take no statistics over the batch. With `batch_size=1` no row has others."
+                "the `collate_fn`, the batch-transfer hooks and the backbone. Keep the order, pad on the right and "
+                "mask the padding, and take no statistics over the batch. With `batch_size=1` no row has others."
             )
         yield records[0]
 
 
-def _moved(encoder: Encoder, batch: Records, first: Records) -> bool:
-    """Whether any of a batch's first rows is far from its own record, or much nearer to another's."""
-    if encoder.differ(batch[: len(first)], first, ROUGH).any():
+def _spots(rows: int) -> list[int]:
+    """Places spread over a batch, from its first to its last: sorted rows have their padding at one end."""
+    return np.linspace(0, rows - 1, min(rows, _SPOT_ROWS)).round().astype(int).tolist()  # type: ignore[no-any-return]
+
+
+def _moved(encoder: Encoder, batch: Records, *pairs: Records) -> int | None:
+    """Which of the rows that were read again has moved the most, if any has."""
+    alone = [(place, pair[:1]) for place, pair in zip(_spots(len(batch)), pairs, strict=False)]
+    moved = [turn for turn, (place, record) in enumerate(alone) if _has_moved(encoder, batch, place, record)]
+    return max(moved, key=lambda turn: encoder.distances(batch, alone[turn][1])[alone[turn][0]], default=None)
+
+
+def _confirmed(encoder: Encoder, batch: Order, turn: int) -> bool:
+    """Rounding may depend on a batch's size, so only copies that fill the batch are held to the narrow tolerance."""
+    place = _spots(len(batch))[turn]
+    if not (again := encoder.steady([batch, batch[[place] * len(batch)], batch[[place, place]]])):
+        return False
+    whole, copies, pair = again
+    return _has_moved(encoder, whole, place, copies[:1]) or bool(encoder.differ(copies[:1], pair[:1], ROUGH).any())
+
+
+def _has_moved(encoder: Encoder, batch: Records, place: int, alone: Records) -> bool:
+    """Whether a row's record in its batch is far from the one that it has alone, or another's is much nearer."""
+    if encoder.differ(batch[place : place + 1], alone, encoder.rounding).any():
         return True
-    distances = (encoder.distances(batch, first[place : place + 1]) for place in range(len(first)))
-    return any(row[place] > 8 * (row.min() + 1) for place, row in enumerate(distances))
+    distances = encoder.distances(batch, alone)
+    return bool(distances[place] > 8 * (distances.min() + 1))

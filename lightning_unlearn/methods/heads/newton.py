@@ -19,7 +19,7 @@ class NewtonStep(FixedSteps["Newton"]):
     """The published update, w − H_R(w)⁻¹ ∇F_R(w), always from the trained weights."""
 
     def fit_head(self, task: Task) -> Release:
-        method, parameters = self.method, self.parameters(task.outputs, len(task.rows))
+        method, parameters = self.method, self.method.fixed_parameters(task.outputs, len(task.rows))
         objective = method.objective(task)
         trained = minimise(objective, method.start(task), parameters["tolerance"] / 2, method.max_passes).weights
         keep = {"weights": {"weights": trained}, "curvature": best_curvature(objective, trained)}

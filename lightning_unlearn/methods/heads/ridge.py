@@ -44,6 +44,10 @@ class Ridge(SummedHead):
     regresses = multilabel = True
     least_outputs = 1
     square_bytes = 10
+    class_weight: Literal["balanced"] | Mapping[int, float] | None = (
+        None  # a callback pickled by release 0.1 has neither
+    )
+    standardize = False
 
     def __init__(
         self,
@@ -103,7 +107,7 @@ class Ridge(SummedHead):
                 yield "counts", summaries.by_class(torch.ones_like(targets), targets, classes)
 
     def release(self, task: Task, sums: Sums) -> Release:
-        return self.solve(sums, task.outputs, task.raw)
+        return self.solve(sums, task.outputs, raw=True) if task.raw else self.solve(sums, task.outputs)
 
     def solve(self, sums: Sums, outputs: int, raw: bool = False) -> Release:
         form = Form.REGRESSION if "energy" in sums else Form.SCORES | (Form.MULTILABEL if "flags" in sums else 0)

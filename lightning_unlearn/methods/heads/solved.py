@@ -79,6 +79,17 @@ class SolvedHead(NoisyHead):
     def head(self) -> Head:
         return self if self.max_forget is None else self.fixed_steps(self, self.max_forget)
 
+    def calibrate(self, problem: dict[str, Any]) -> dict[str, Any]:
+        """With `max_forget`: as `FixedSteps.calibrate`."""
+        return self.fixed_steps(self, problem["max_forget"]).calibrate(problem)
+
+    def fixed_parameters(self, outputs: int, rows: int) -> dict[str, Any]:
+        """With `max_forget`: the parameters of every certificate for a head that is trained on that many rows."""
+        if rows <= (self.max_forget or 0):
+            raise UnlearningError(f"`max_forget` is {self.max_forget:,}, but it must be below the {rows:,} rows.")
+        problem = {"loss": "logistic" if outputs == 1 else "softmax", "weight_decay": self.weight_decay}
+        return self.calibrate(problem | {"num_samples": rows, "max_forget": self.max_forget})
+
     def check_head(self, outputs: int, rows: int) -> None:
         if self.retain_sensitivity and outputs > 1:
             raise UnlearningError(
@@ -128,22 +139,17 @@ class FixedSteps(Head, Generic[Solved]):
     def calibrate(self, problem: dict[str, Any]) -> dict[str, Any]:
         """`problem` and the bound, tolerance and noise scale that reach ε, or a refusal."""
 
-    def parameters(self, outputs: int, rows: int) -> dict[str, Any]:
-        """Those of every certificate for a head that is trained on that many rows."""
-        if rows <= self.max_forget:
-            raise UnlearningError(f"`max_forget` is {self.max_forget:,}, but it must be below the {rows:,} rows.")
-        problem = {"loss": "logistic" if outputs == 1 else "softmax", "weight_decay": self.method.weight_decay}
-        return self.calibrate(problem | {"num_samples": rows, "max_forget": self.max_forget})
-
     def irreplaceable(self, fitting: bool) -> Collection[str]:
         return () if fitting else ("weights",)
 
     def check_head(self, outputs: int, rows: int) -> None:
-        self.parameters(outputs, rows)
+        self.method.fixed_parameters(outputs, rows)
 
     def check_request(self, notes: Mapping[str, Any], outputs: int, retained: int) -> None:
         remedy = "Leave out `max_forget` to solve to a tolerance instead, which has no cap"
-        if "num_samples" not in notes or not same_settings(notes, self.parameters(outputs, notes["num_samples"])):
+        if "num_samples" not in notes or not same_settings(
+            notes, self.method.fixed_parameters(outputs, notes["num_samples"])
+        ):
             trained = f"fitted with {dict(notes)}" if "num_samples" in notes else "last solved to a tolerance"
             raise UnlearningError(f"Fixed steps need the settings of `fit`, but this head was {trained}. {remedy}.")
         if (total := notes["num_samples"] - retained) > self.max_forget:

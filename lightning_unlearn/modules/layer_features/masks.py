@@ -1,12 +1,14 @@
 """Attention masks: where a backbone is given one, and how padding is kept from the features."""
 
 import inspect
+from itertools import chain, repeat
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_BETWEEN_TOKENS = ("mask", "src_mask")  # torch's tokens × tokens masks, which may have the shape of rows × tokens
 
 
 def mask_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -18,7 +20,9 @@ def mask_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return None
 
 
-def padded_right(mask: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Arguments]:
+def padded_right(
+    module: nn.Module, mask: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Tensor, Arguments]:
     """Move the padding in front of each row to its end, in the mask and in every argument with an entry per token.
 
     BERT and GPT-2 count positions from the batch's first column. With padding on the left, a row's features would
@@ -29,9 +33,10 @@ def padded_right(mask: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     rows, length = mask.shape
     columns = (torch.arange(length, device=mask.device) + mask.byte().argmax(dim=1, keepdim=True)) % length
 
-    def move(value: Any) -> Any:
-        if isinstance(value, Tensor) and value.shape[:2] == mask.shape:
+    def move(name: str, value: Any) -> Any:
+        if name not in _BETWEEN_TOKENS and isinstance(value, Tensor) and value.shape[:2] == mask.shape:
             return value[torch.arange(rows, device=mask.device)[:, None], columns]
         return value
 
-    return move(mask), (tuple(map(move, args)), {name: move(value) for name, value in kwargs.items()})
+    names = chain(inspect.signature(module.forward).parameters, repeat(""))
+    return move("", mask), (tuple(map(move, names, args)), {name: move(name, value) for name, value in kwargs.items()})

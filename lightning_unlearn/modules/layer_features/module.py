@@ -86,7 +86,12 @@ class LayerFeatures(nn.Module):
                 "fewer layers or coarser grids, or raise `max_features`."
             )
         with torch.no_grad():  # what cannot be pooled is refused now, not in the middle of a fit
-            self._read(args, kwargs)
+            once, twice = (torch.cat(self._read(args, kwargs), dim=1) for _ in range(2))
+        if (once - twice).norm() > 0.01 * once.norm():
+            raise ValueError(
+                "The backbone gives other features each time, even in eval mode, as a masked autoencoder does when it "
+                "shuffles its patches. Use its plain encoder."
+            )
 
     @property
     def layers(self) -> Layers:
@@ -137,7 +142,7 @@ class LayerFeatures(nn.Module):
             nonlocal mask
             mask = mask_of(reader, args, kwargs)
             if mask is not None and self._moves_padding:
-                mask, (args, kwargs) = padded_right(mask, args, kwargs)
+                mask, (args, kwargs) = padded_right(reader, mask, args, kwargs)
             return args, kwargs
 
         def take(name: str, result: Any) -> None:

@@ -135,12 +135,13 @@ def test_a_killed_pass_resumes_for_the_same_work_alone(people, batch_size, read)
 
 
 @pytest.mark.usefixtures("_short_rounds")
-def test_a_killed_pass_does_not_outlive_a_request():
+@pytest.mark.parametrize("ids", [["p0", "p9"], ["p9"]])
+def test_a_killed_pass_does_not_outlive_a_request(ids):
     fit_people(People(range(8)))
     assert in_child(fit_people, Fatal()) == -signal.SIGKILL
     assert Path("a/state/pass.pt").exists()
     callback = Ridge(dirpath="a", ids="names")
-    trainer_for(callback).unlearn(["p0", "p9"], model=people_probe(), missing="ignore")
+    trainer_for(callback).unlearn(ids, model=people_probe(), missing="ignore")
     cache = store_of(callback).cache
     assert cache.path.stat().st_size == 8 * cache.dtype.itemsize
     assert not Path("a/state/pass.pt").exists()

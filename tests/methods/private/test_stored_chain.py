@@ -1,5 +1,6 @@
 """The stored chain answers for its own weights and rows alone, and only from sound files."""
 
+import copy
 import math
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset
 
 from lightning_unlearn import Langevin, PrivateTraining, UnlearningError
+from lightning_unlearn.records.ledger import Ledger
+from lightning_unlearn.store.state import Digests
 from tests.methods.private.problems import BUDGET, At, Classifier, Quadratic, crash, flat, loader
 from tests.support import trainer_for
 
@@ -82,13 +85,14 @@ def test_a_run_that_starts_afresh_on_fewer_rows_gives_the_lineages_count():
 
 
 def test_weights_that_a_request_replaced_are_no_place_on_the_chain():
-    model, old, trainer = Classifier(), Classifier(), trainer_for(langevin())
+    model, trainer = Classifier(), trainer_for(langevin())
     trainer.fit(model, loader(30))
-    old.load_state_dict(model.state_dict())  # without a checkpoint's stamp
+    old = copy.deepcopy(model.state_dict())
     trainer.unlearn(range(20))
-    assert not torch.equal(flat(old), flat(model))
-    with pytest.raises(UnlearningError, match="not among those"):
-        trainer_for(langevin()).fit(old, loader(30))
+    assert [*Ledger(Path("lineage")).facts().state["known"]] == [Digests.of(model).weights]
+    model.load_state_dict(old)  # the model keeps the request's stamp
+    with pytest.raises(UnlearningError, match=r"not among those|before a recorded request"):
+        trainer_for(langevin()).fit(model, loader(30))
 
 
 def test_abandoned_weights_do_not_pass_for_a_fresh_start():
