@@ -151,7 +151,7 @@ def test_a_subclass_of_a_shipped_method_may_wrap_the_released_hooks(name):
     assert (calls, certificate.kind, method.prepared) == (["begin_fit", "forget"], case.kind, True)
 
 
-@pytest.mark.parametrize("name", ["Ridge", "SISA", "PrivateTraining", "Langevin on a probe"])
+@pytest.mark.parametrize("name", ["Newton", "SISA", "PrivateTraining", "Langevin on a probe"])
 def test_a_check_of_the_fit_that_skips_its_parents_still_trains(name):
     case = CASES[name]
     own = type("Own", (case.method.func,), {"check_fit": lambda self, run: None})

@@ -85,7 +85,7 @@ def _named_globals(values: list[Any], closed: tuple[type, ...]) -> list[Any]:
 
 
 def _globals_of(function: FunctionType) -> list[Any]:
-    codes, names = [function.__code__], []
+    codes, names = [function.__code__], list[str]()
     while codes:
         names += (code := codes.pop()).co_names
         codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]

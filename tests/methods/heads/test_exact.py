@@ -125,7 +125,7 @@ def test_a_later_fit_adds_new_rows_and_leaves_out_forgotten_ones(tmp_path, monke
     read = []
     model.backbone.register_forward_hook(lambda module, inputs, output: read.append(len(output)))
     trainer, _ = fit(callback, *data, rows=range(100), model=model)
-    assert sum(read) == 40 + 8 + 4 + 10  # the new rows, their batches' spot checks, and the sample of cached ones
+    assert sum(read) == 40 + 16 + 16 + 10  # the new rows, their batches' spot checks, and the sample of cached ones
     trainer, _ = fit(callback, *data, rows=range(100, 120), model=model)
     certificate = trainer.unlearn([5, 70, 110])
     assert (certificate.num_forgotten, certificate.num_retained) == (5, 115)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import nullcontext
 from operator import itemgetter
 from pathlib import Path
 
@@ -141,7 +142,8 @@ def test_a_killed_pass_does_not_outlive_a_request(ids):
     assert in_child(fit_people, Fatal()) == -signal.SIGKILL
     assert Path("a/state/pass.pt").exists()
     callback = Ridge(dirpath="a", ids="names")
-    trainer_for(callback).unlearn(ids, model=people_probe(), missing="ignore")
+    with nullcontext() if "p0" in ids else pytest.raises(UnlearningError, match="nothing to certify"):
+        trainer_for(callback).unlearn(ids, model=people_probe(), missing="ignore")
     cache = store_of(callback).cache
     assert cache.path.stat().st_size == 8 * cache.dtype.itemsize
     assert not Path("a/state/pass.pt").exists()
