@@ -21,7 +21,7 @@ _SMALL = 1 << 16  # a larger plain tensor is taken for data, which training does
 
 def plain_name(name: str) -> str:
     """A name without the level that `torch.compile` adds."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    return ".".join(part for part in name.split(".") if part != "_orig_mod") if "_orig_mod" in name else name
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -150,7 +150,7 @@ class Bindings:
         while values:
             if isinstance(value := values.pop(), dict | list | set | deque) and id(value) not in seen:
                 seen.add(id(value))
-                self._contents.append((value, parts := _parts(value)))
+                self._contents.append((value, parts := _parts(value) if value else []))
                 values += parts
 
     def restore(self) -> None:
