@@ -114,3 +114,30 @@ def test_the_latest_mark_within_budget():
 def test_bad_arguments(arguments):
     with pytest.raises(ValueError, match=r"must be|added rows"):
         SampledGaussian(*arguments)
+
+
+@pytest.mark.parametrize(("rate", "rows", "sigma"), [(0.1, 1, 1.0), (0.3, 12, 4.0)])
+def test_the_grid_loses_no_chance_of_either_run(rate, rows, sigma):
+    mixture = sampled._Mixture.of(rate, rows, sigma, 1e-3)  # tails so heavy that a mistake in them shows
+    low, high = mixture.span
+    centred = stats.norm.cdf(high) - stats.norm.cdf(low)
+    shifted = mixture.weights @ (stats.norm.cdf(high - mixture.shifts) - stats.norm.cdf(low - mixture.shifts))
+    for part, other in zip(mixture.losses(0.05), (centred, shifted), strict=True):
+        losses = (part.first + np.arange(len(part.masses))) * part.spacing
+        assert part.masses.sum() + part.infinite == pytest.approx(1, abs=1e-12)
+        assert part.masses @ np.exp(-losses) == pytest.approx(other, abs=1e-9)
+
+
+def test_a_run_that_gives_itself_away_more_often_than_delta_has_no_epsilon():
+    step = privacy_losses.Losses(0, 0.1, np.array([1 - 1e-6]), 1e-6)
+    assert privacy_losses.composed_epsilon([(11, step)], 1e-5) == math.inf
+
+
+@pytest.mark.parametrize("steps", [1, 40])
+def test_the_chernoff_bound_stands_in_safely_where_no_grid_fits(steps, monkeypatch):
+    monkeypatch.setattr(privacy_losses, "_MOST_POINTS", 0)
+    up = 1 / (1 + math.exp(-2))  # randomised response, whose loss is ±2
+    step = privacy_losses.Losses(-1, 2.0, np.array([1 - up, 0, up]), 0.0)
+    epsilon, ups = privacy_losses.composed_epsilon([(steps, step)], 1e-5), np.arange(steps + 1)
+    assert stats.binom.pmf(ups, steps, up) @ -np.expm1(np.minimum(epsilon - 2 * (2 * ups - steps), 0)) <= 1e-5
+    assert epsilon < 2 * steps + 10

@@ -39,7 +39,9 @@ def accumulate(sums: Sums, rows: FeatureRows, terms: Callable[[Tensor, Tensor], 
             if name in totals:
                 totals[name].add_(term.long(), alpha=sign)
             else:
-                total = room.hold(term) if term.is_cpu else term.long()
+                total = (
+                    room.hold(term) if term.is_cpu and term.numel() > _ROOM // 32 else term.to(torch.int64, copy=True)
+                )
                 old = sums[name].to(total.device) if name in sums else total.new_zeros(())
                 totals[name] = torch.add(old, total, alpha=sign, out=total)
     sums.update({name: total.cpu() for name, total in totals.items()}, rows=torch.tensor(count))

@@ -1,0 +1,88 @@
+"""Guards between a method's work and its certificate, which no ordinary request meets."""
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_unlearn import Ferrari, NoisyFinetune, Retrain, UnlearningCallback, UnlearningError
+from lightning_unlearn.engine.run import Outcome
+from lightning_unlearn.methods.anchored.noisy_descent import NoisyDescent
+from tests.support import FEATURES, Net, People, fitted, loader, trainer_for
+
+
+class Meddling(Net):
+    """Writes to a parameter and a buffer whenever it can."""
+
+    def __init__(self, buffer):
+        super().__init__()
+        self.spare = nn.Linear(100, 100, bias=False)
+        self.register_buffer("calls", torch.zeros(()) if buffer else None)
+
+    def forward(self, inputs):
+        self.spare.weight.data.zero_()
+        if self.calls is not None:
+            self.calls += 1
+        return super().forward(inputs)
+
+    def reset_parameters(self):
+        if self.calls is not None:
+            self.calls.zero_()
+
+    def on_train_batch_end(self, *_):
+        self.spare.weight.data.zero_()
+
+
+def bare(steps):
+    return NoisyFinetune(epsilon=1.0, delta=1e-5, anchor="zero", recovery_epochs=0, steps=steps)
+
+
+@pytest.mark.parametrize("buffer", [False, True])
+def test_a_module_cannot_write_over_its_noise(buffer):
+    trainer, model = fitted(bare(4), Meddling(buffer))
+    noise_scale = trainer.unlearn([1]).parameters["noise_scale"]
+    assert model.spare.weight.std().item() == pytest.approx(2 * noise_scale, rel=0.03)
+
+
+def test_buffers_keep_nothing_of_the_earlier_iterates():
+    counts = []
+    for steps in (2, 9):
+        trainer, model = fitted(bare(steps), Meddling(buffer=True))
+        trainer.unlearn([1])
+        counts.append(model.calls.item())
+    assert counts[0] == counts[1]
+
+
+def descent(parameters, anchor):
+    settings = {"model_clip": 1.0, "grad_clip": 1.0, "lr": 0.1, "weight_decay": 0.0, "noise_scale": 1.0}
+    return NoisyDescent(parameters, anchor, key=bytes(32), **settings)
+
+
+def test_integer_parameters_are_refused():
+    with pytest.raises(ValueError, match="Integer parameters"):
+        descent([torch.zeros(3, dtype=torch.int64)], [torch.zeros(3, dtype=torch.int64)])
+
+
+def test_ranks_that_end_with_different_weights_get_no_certificate():
+    class Uneven(UnlearningCallback):
+        def forget(self, run, plan):
+            nn.init.constant_(run.model.layers[0].bias, run.ranks.rank)
+            return Outcome(parameters={"bound": "exact"}, reference="A model that took no step.")
+
+    trainer, _ = fitted(Uneven(), strategy="ddp_fork", devices=2, max_epochs=1)
+    with pytest.raises(UnlearningError, match="different weights"):
+        trainer.unlearn([1], train_dataloaders=loader())
+
+
+@pytest.mark.parametrize(("ids", "message"), [([], "request is empty"), (range(48), "leave no rows")])
+def test_a_request_of_no_row_or_of_every_row_is_refused(ids, message):
+    with pytest.raises(UnlearningError, match=message):
+        fitted(Retrain())[0].unlearn(ids)
+
+
+def test_a_repeated_request_is_not_answered_by_a_record_about_a_feature():
+    trainer, model = fitted(Retrain(dirpath="lineage"))
+    trainer.unlearn([1])
+    ferrari = Ferrari(mask=[1] + [0] * (FEATURES - 1), dirpath="lineage")
+    trainer_for(ferrari).unlearn(loader(People(range(60, 68))), model=model)
+    with pytest.raises(UnlearningError, match="says nothing about rows"):
+        trainer_for(Retrain(dirpath="lineage")).unlearn([1], model=model, train_dataloaders=loader())
