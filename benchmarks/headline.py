@@ -123,7 +123,14 @@ def plot(rows, tuned, path):
         points = [(row["seconds"][-1], row["accuracy"]) for row in rows if row["kind"] == kind]
         if points:
             axes.plot(*zip(*points, strict=True), marker, color=colour, label=kind)
-    offsets = {"Retrain": (7, -2), "NoisyFinetune": (-72, -2), "SISA": (7, -8), "Newton": (7, -4), "Ridge": (7, -8)}
+    offsets = {
+        "Retrain": (7, -2),
+        "NoisyFinetune": (-72, -2),
+        "SISA": (7, -8),
+        "NearestCentroid": (7, 2),
+        "Newton": (7, -4),
+        "Ridge": (7, -8),
+    }
     for row in rows:
         place, offset = (row["seconds"][-1], row["accuracy"]), offsets.get(row["name"], (7, -6))
         axes.annotate(row["name"], place, offset, textcoords="offset points", fontsize=9)

@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -26,6 +27,8 @@ def in_fork(work: Callable[[], Iterator[Any]]) -> list[Any]:
                 for stream in (0, 1, 2):
                     os.dup2(os.open(os.devnull, os.O_RDWR), stream)
                 resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
+                if (torch := sys.modules.get("torch")) and not torch.cuda.is_initialized():
+                    torch.cuda._is_in_bad_fork = lambda: False  # a mere look for a device sets it, and stops `ddp_fork`
                 for result in work():
                     print(json.dumps({"result": result}), file=results)
             except Exception:
