@@ -27,7 +27,7 @@ def keystream(key: bytes, blocks: int, device: torch.device, *, nonce: bytes = b
 def standard_normal(key: bytes, count: int, device: torch.device) -> Tensor:
     """`count` float64 draws from N(0, 1), each made of 64 bits of the stream."""
     per_block = WORDS_PER_BLOCK // 2
-    return to_normal(keystream(key, -(-count // per_block), device).view(torch.int64).view(-1)[:count])
+    return to_normal(keystream(key, -(-count // per_block), device).view(-1).view(torch.int64)[:count])
 
 
 def to_normal(bits: Tensor) -> Tensor:
