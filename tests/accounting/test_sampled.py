@@ -133,11 +133,13 @@ def test_a_run_that_gives_itself_away_more_often_than_delta_has_no_epsilon():
     assert privacy_losses.composed_epsilon([(11, step)], 1e-5) == math.inf
 
 
-@pytest.mark.parametrize("steps", [1, 40])
+@pytest.mark.parametrize("steps", [1, 40, 400])
 def test_the_chernoff_bound_stands_in_safely_where_no_grid_fits(steps, monkeypatch):
     monkeypatch.setattr(privacy_losses, "_MOST_POINTS", 0)
     up = 1 / (1 + math.exp(-2))  # randomised response, whose loss is ±2
     step = privacy_losses.Losses(-1, 2.0, np.array([1 - up, 0, up]), 0.0)
     epsilon, ups = privacy_losses.composed_epsilon([(steps, step)], 1e-5), np.arange(steps + 1)
     assert stats.binom.pmf(ups, steps, up) @ -np.expm1(np.minimum(epsilon - 2 * (2 * ups - steps), 0)) <= 1e-5
-    assert epsilon < 2 * steps + 10
+    slopes = np.geomspace(1e-3, 100, 10_000)
+    cumulants = steps * np.logaddexp(math.log(up) + 2 * slopes, math.log(1 - up) - 2 * slopes)
+    assert ((cumulants - math.log(1e-5)) / slopes).min() - 1e-3 <= epsilon < 2 * steps + 10

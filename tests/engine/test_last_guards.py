@@ -1,12 +1,15 @@
 """Guards between a method's work and its certificate, which no ordinary request meets."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
 from lightning_unlearn import Ferrari, NoisyFinetune, Retrain, UnlearningCallback, UnlearningError
 from lightning_unlearn.engine.run import Outcome
-from lightning_unlearn.methods.anchored.noisy_descent import NoisyDescent
+from lightning_unlearn.mechanisms.noise import GaussianNoise
+from lightning_unlearn.methods.anchored.noisy_descent import NoisyDescent, check_resolution
 from tests.support import FEATURES, Net, People, fitted, loader, trainer_for
 
 
@@ -32,8 +35,8 @@ class Meddling(Net):
         self.spare.weight.data.zero_()
 
 
-def bare(steps):
-    return NoisyFinetune(epsilon=1.0, delta=1e-5, anchor="zero", recovery_epochs=0, steps=steps)
+def bare(steps, **options):
+    return NoisyFinetune(epsilon=1.0, delta=1e-5, anchor="zero", recovery_epochs=0, steps=steps, **options)
 
 
 @pytest.mark.parametrize("buffer", [False, True])
@@ -50,6 +53,38 @@ def test_buffers_keep_nothing_of_the_earlier_iterates():
         trainer.unlearn([1])
         counts.append(model.calls.item())
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("method", [partial(bare, 2), Retrain], ids=["NoisyFinetune", "Retrain"])
+def test_a_request_that_writes_to_a_public_tensor_is_not_certified(method):
+    class Leaking(Net):
+        leaks = False
+
+        def forward(self, inputs):
+            self.layers[0].bias.data += float(self.leaks)
+            return super().forward(inputs)
+
+    model = Leaking()
+    model.layers[0].bias.requires_grad_(False)
+    trainer, _ = fitted(method(public=["layers.0.bias"]), model)
+    Leaking.leaks = True
+    with pytest.raises(UnlearningError, match="Training changed"):
+        trainer.unlearn([1])
+
+
+def test_one_bad_tensor_of_the_anchor_or_one_narrow_type_is_enough_to_refuse():
+    settings = {"model_clip": 1.0, "grad_clip": 1.0, "lr": 0.1, "weight_decay": 0.0, "noise_scale": 1e-9, "steps": 1}
+    with pytest.raises(UnlearningError, match="NaN or infinite"):
+        check_resolution([torch.zeros(2), torch.tensor([torch.nan])], **settings)
+    check_resolution([torch.zeros(2).double()], **settings)
+    with pytest.raises(UnlearningError, match="rounding would eat"):
+        check_resolution([torch.zeros(2).double(), torch.zeros(2)], **settings)
+
+
+def test_a_gradient_that_is_not_finite_moves_nothing_on_a_device_either():
+    values, direction = torch.zeros(3), torch.tensor([torch.inf, -torch.inf, torch.nan])
+    GaussianNoise(bytes(32))._step_on_device([(values, direction)], 1e-6, 1.0, torch.tensor(1.0).double())
+    assert values.abs().max() < 1e-4
 
 
 def descent(parameters, anchor):
