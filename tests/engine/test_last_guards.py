@@ -1,5 +1,6 @@
 """Guards between a method's work and its certificate, which no ordinary request meets."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -121,3 +122,19 @@ def test_a_repeated_request_is_not_answered_by_a_record_about_a_feature():
     trainer_for(ferrari).unlearn(loader(People(range(60, 68))), model=model)
     with pytest.raises(UnlearningError, match="says nothing about rows"):
         trainer_for(Retrain(dirpath="lineage")).unlearn([1], model=model, train_dataloaders=loader())
+
+
+def test_steps_that_cost_more_than_the_promised_epsilon_get_no_certificate():
+    class Understating(NoisyFinetune):
+        def forget(self, run, plan):
+            return replace(super().forget(run, plan), epsilon=0.9)
+
+    with pytest.raises(UnlearningError, match="The run supports"):
+        fitted(Understating(epsilon=1.0, delta=1e-5))[0].unlearn([1])
+
+
+def test_an_adopted_models_positions_are_held_to_their_rows():
+    trainer_for(Retrain(dirpath="lineage")).unlearn([1], model=(model := Net()), train_dataloaders=loader())
+    reordered = loader(People(reversed(range(48))))
+    with pytest.raises(UnlearningError, match="other rows there"):
+        trainer_for(Retrain(dirpath="lineage")).unlearn([2], model=model, train_dataloaders=reordered)
