@@ -26,7 +26,7 @@ def held_generators(holders: Iterable[Any], closed: tuple[type, ...] = (), *, na
 
     With `named`, also those that the user's code among them names as global variables.
     """
-    found = list(reachable(_with_submodules(holders), closed))
+    found = list(reachable(with_submodules(holders), closed))
     found += _named_globals(found, closed) if named else ()
     generators = {id(value): value for value in found if isinstance(value, _KINDS)}
     return [value for value in generators.values() if not isinstance(value, random.SystemRandom)]
@@ -65,7 +65,8 @@ def end_workers(holders: Iterable[Any], closed: tuple[type, ...] = ()) -> None:
             value._iterator = None
 
 
-def _with_submodules(holders: Iterable[Any]) -> Iterator[Any]:
+def with_submodules(holders: Iterable[Any]) -> Iterator[Any]:
+    """The objects in order, with each module's submodules after it."""
     for holder in holders:
         yield from holder.modules() if isinstance(holder, nn.Module) else (holder,)
 

@@ -11,9 +11,8 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import nn
 
-from lightning_unlearn.mechanisms.generators import held_generators
+from lightning_unlearn.mechanisms.generators import held_generators, with_submodules
 from lightning_unlearn.store.objects import reachable
 
 _LIBRARIES = sys.stdlib_module_names | {
@@ -52,7 +51,7 @@ class UserCode:
 
     def __init__(self, holders: Iterable[Any], closed: tuple[type, ...] = ()) -> None:
         self._closed = (Trainer, *closed)
-        self._holders = [part for holder in holders for part in _with_layers(holder)]
+        self._holders = list(with_submodules(holders))
         self.constants: dict[str, Any] = {}
         self.variables: dict[str, Any] = {}
         self.names = Names()
@@ -111,10 +110,6 @@ def names_from(kind: type, *methods: str) -> Names:
                 names |= _names(function.__code__)
         todo = set(names.read) - done
     return names
-
-
-def _with_layers(holder: Any) -> Iterable[Any]:
-    return holder.modules() if isinstance(holder, nn.Module) else (holder,)
 
 
 def _function(value: Any) -> FunctionType | None:
