@@ -2,36 +2,33 @@
 
 import math
 import platform
-from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_unlearn._lightning.host import model_hyperparameters
 from lightning_unlearn._version import __version__
 from lightning_unlearn.accounting.bounds import find_bound
 from lightning_unlearn.engine.algorithm import Algorithm
 from lightning_unlearn.engine.attributes import unreset
+from lightning_unlearn.engine.clean_checkpoint import CleanCheckpoint
 from lightning_unlearn.engine.leftovers import leftover_name
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.engine.needs import Needs
 from lightning_unlearn.engine.positions import retained_marks
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.engine.stamping import old_checkpoints, relative_to
-from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.certificate import Certificate
 from lightning_unlearn.records.claims import issued_name
 from lightning_unlearn.records.idsets import NO_IDS, contains
 from lightning_unlearn.records.ledger import now
 from lightning_unlearn.store import checkpoints
-from lightning_unlearn.store.checkpoints import STAMP, Stamp
-from lightning_unlearn.store.holdings import layout_of
-from lightning_unlearn.store.state import Digests, named_tensors, plain_name, write_state
+from lightning_unlearn.store.checkpoints import STAMP
+from lightning_unlearn.store.frozen import prune
+from lightning_unlearn.store.state import Digests, plain_name, write_state
 
 
 def commit(method: Method, algorithm: Algorithm, run: Run, outcome: Outcome, cost: dict[str, Any]) -> Certificate:
@@ -40,8 +37,7 @@ def commit(method: Method, algorithm: Algorithm, run: Run, outcome: Outcome, cos
     digests = Digests.of(run.model, known={name: run.before.each[name] for name in algorithm.untouched(run.model)})
     run.ranks.agree(digests.model, "The ranks ended with different weights, so no certificate is issued.")
     run.assumptions += unreset(run) if needs.forgets_rows else []
-    checkpoint = _clean_checkpoint(run, digests, outcome.absent)
-    layout = layout_of(checkpoint["state_dict"])
+    checkpoint = CleanCheckpoint(run, digests, outcome.absent)
     assumptions = [sentence for sentences in run.ranks.gather(run.assumptions) for sentence in sentences]
 
     def write() -> tuple[Certificate, dict[str, Any]]:
@@ -51,7 +47,7 @@ def commit(method: Method, algorithm: Algorithm, run: Run, outcome: Outcome, cos
             *(leftover_name(run, name) for name in old if name not in purged),
             *(relative_to(lineage, p) for p in outcome.leftovers),
         ]
-        certificate = _certificate(name, needs, run, outcome, digests.model, layout, assumptions, leftovers)
+        certificate = _certificate(name, needs, run, outcome, digests.model, checkpoint.layout, assumptions, leftovers)
         obsolete = outcome.obsolete if needs.prepared else [*outcome.obsolete, lineage.state]
         state = history.facts.state if needs.prepared else {}
         changes = {
@@ -65,7 +61,7 @@ def commit(method: Method, algorithm: Algorithm, run: Run, outcome: Outcome, cos
             "marks": retained_marks(history.facts.marks, run.forgotten),
             "swept": False,
         }
-        checkpoints.save(lineage.checkpoint(run.number), checkpoint)
+        checkpoint.save()
         trained = None if needs.forgets_rows else (history.trained, history.counts)
         lineage.ledger.commit(run.number, certificate, cost, trained, **changes)
         return certificate, changes
@@ -85,14 +81,16 @@ def finish(method: Method, algorithm: Algorithm, run: Run) -> None:
     def ours(path: Path) -> bool:  # the folder may have moved since, so that a relative path means another file
         return lineage.owns(path) or checkpoints.lineage_of(path) == facts.lineage
 
-    def sweep() -> None:
+    def sweep() -> bool:
         facts.obsolete = [name for name in facts.obsolete if ours(lineage.folder / name)]
         lineage.sweep(run.history)
+        prune(lineage, lineage.checkpoint(run.history.requests))
+        return lineage.state.exists()
 
-    run.ranks.on_zero(sweep)
+    has_state = run.ranks.on_zero(sweep)  # another rank may see the folder late, or not at all
     if facts.method == method.name:
         algorithm.tidy(run)
-    elif lineage.state.exists():
+    elif has_state:
         return  # another method's erasing stays due, until it is done or its state is deleted
     facts.obsolete, facts.swept = [], True
     run.ranks.on_zero(lambda: lineage.ledger.update(obsolete=[], swept=True))
@@ -108,35 +106,6 @@ def load_clean(run: Run) -> None:
     own = {name: state[plain_name(name)] for name in model.state_dict() if plain_name(name) in state}
     model.load_state_dict(own, strict=False)  # the certificate's digest is the stricter check
     write_state(model, checkpoint[STAMP]["buffers"])
-
-
-def _clean_checkpoint(run: Run, digests: Digests, absent: Collection[str]) -> dict[str, Any]:
-    """A checkpoint that Lightning loads and resumes from, with nothing in it but the model."""
-    model: LightningModule = run.model
-    state = model.state_dict()
-    checkpoint: dict[str, Any] = {"epoch": 0, "global_step": 0, "pytorch-lightning_version": lightning.__version__}
-    checkpoint |= {"state_dict": state.copy(), "callbacks": {}, "optimizer_states": [], "lr_schedulers": []}
-    checkpoint |= model_hyperparameters(model)
-    model.on_save_checkpoint(checkpoint)
-    # The hook may leave out what never changes, such as a frozen base. It may not change what the certificate is about.
-    kept, skipped = checkpoint["state_dict"].keys(), set(absent)
-    tensors, start = named_tensors(model), run.history.facts.start_digests
-    if kept <= state.keys():  # or it has renamed them
-        left_out = {plain_name(name) for name in state.keys() - kept} & tensors.keys()
-        skipped |= {n for n in left_out if not tensors[n].requires_grad and digests.each[n] == start.get(n)}
-    for name in [name for name in state if plain_name(name) in skipped]:
-        del state[name]
-    dropped: list[str] = []
-    checkpoint = dict(checkpoints.plain(checkpoint | {"state_dict": state}, dropped))
-    if dropped:
-        rank_zero_warn(
-            f"The clean checkpoint leaves out {first_few(dropped)}, which would need unpickling. Pass such "
-            "hyperparameters to `load_from_checkpoint` yourself."
-        )
-    Stamp(run.history.facts.lineage, run.number, str(run.lineage.folder)).mark(checkpoint, digests)
-    unsaved = digests.each.keys() - digests.saved - skipped
-    checkpoint[STAMP]["buffers"] = {n: t.detach().cpu() for n, t in named_tensors(model).items() if n in unsaved}
-    return checkpoint
 
 
 def _certificate(

@@ -1,12 +1,16 @@
-"""Writes that a kill or a full disk cannot leave half done."""
+"""Writes that a kill or a full disk cannot leave half done, and looks that a network's cache cannot mislead."""
 
+import errno
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 PARTIAL = ".partial"
+CACHE_SECONDS = 65.0  # by default, NFS trusts what it knows of a folder for up to a minute
+_NO_FOLDER_SYNC = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EBADF, errno.EACCES, errno.EPERM}
 
 
 @contextmanager
@@ -22,9 +26,28 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    if os.name == "posix":  # the new name must outlast a power cut before the ledger refers to it
-        folder = os.open(path.parent, os.O_RDONLY)
+    _sync_folder(path.parent)  # the new name must outlast a power cut before the ledger refers to it
+
+
+def appears(path: Path) -> bool:
+    """Whether a file that another machine has written shows here, once any cached failure to find it has run out."""
+    deadline = time.monotonic() + CACHE_SECONDS
+    while not path.exists():
+        if time.monotonic() > deadline:
+            return False
+        with suppress(OSError):  # opening a folder makes NFS ask its server again
+            os.scandir(next(filter(Path.exists, path.parents))).close()
+        time.sleep(0.1)
+    return True
+
+
+def _sync_folder(path: Path) -> None:
+    try:
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
+    except OSError as error:
+        if error.errno not in _NO_FOLDER_SYNC:  # Windows, SMB and many FUSE mounts have no such call
+            raise

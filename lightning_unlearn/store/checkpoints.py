@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.records.files import atomic_write
 from lightning_unlearn.store.holdings import holds_trained
+from lightning_unlearn.store.loading import without_frozen_files
 from lightning_unlearn.store.seals import read_seal, write_sealed
 from lightning_unlearn.store.state import Digests, combine, digest_each, plain_name
 
@@ -65,7 +66,7 @@ def index_of(path: Path) -> bytes:
     try:
         with zipfile.ZipFile(path) as archive:
             return b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
-    except (OSError, zipfile.BadZipFile):
+    except Exception:  # zipfile can raise anything on a damaged file
         return b""
 
 
@@ -90,6 +91,8 @@ def load(path: Path, checksum: str | None = None) -> dict[str, Any]:
         check_intact(path, checksum)
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
+    except UnlearningError:  # about its frozen weights
+        raise
     except Exception as error:  # an unpickler can raise anything
         raise UnlearningError(
             f"Cannot read {path}: it is missing or damaged, or holds more than tensors and plain data "
@@ -153,14 +156,15 @@ def left_out(path: str | os.PathLike[str]) -> list[str]:
 
 def _parts(path: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, str]]:
     """A file's state dict, the buffers that a state dict has no place for, and the digests of what it leaves out."""
-    content = load(path)
+    with without_frozen_files() as lacking:
+        content = load(path)
     stamp = content.get(STAMP, {})
     match stamp, content.get("state_dict", content):
         case dict(), dict() as state:
             parts = state, stamp.get("buffers", {}), stamp.get("absent", {})
             named = all(isinstance(part, dict) and all(isinstance(name, str) for name in part) for part in parts)
             if named and all(isinstance(text, str) for text in parts[2].values()):
-                return parts
+                return parts[0], parts[1], parts[2] | lacking
     raise UnlearningError(f"{path} is not a checkpoint: its state dict or its stamp has the wrong form.")
 
 

@@ -10,9 +10,14 @@ from lightning_unlearn.store.state import digest, plain_name
 _STATISTICS = ("running_mean", "running_var")
 
 
-def layout_of(names: Iterable[str]) -> str:
-    """A digest of the names in a clean checkpoint's state dict, by which a certificate fixes what it must hold."""
-    return digest(sorted(map(plain_name, names)))[:32]
+def layout_of(names: Iterable[str], frozen: Collection[str] = ()) -> str:
+    """A digest of the names in a clean checkpoint's state dict, by which a certificate fixes what it must hold.
+
+    If some are `frozen`, and so in another file, a second digest follows, of those that the checkpoint has alone.
+    """
+    whole = sorted(map(plain_name, names))
+    alone = [name for name in whole if name not in frozen]
+    return " ".join(dict.fromkeys(digest(part)[:32] for part in (whole, alone)))
 
 
 def holds_trained(state: Mapping[str, Any], elsewhere: Collection[str], layout: str | None) -> bool:
@@ -25,14 +30,15 @@ def holds_trained(state: Mapping[str, Any], elsewhere: Collection[str], layout: 
     missing = set(elsewhere) - held.keys()
     if not missing:
         return True
+    layouts = (layout or "").split()
     trained = [name for name in held if not _of_backbone(name)]
     if "head.log_prior" in {*held, *missing}:  # a LinearProbe
         if any(name.startswith("head.") for name in missing):
             return False
-        if all(map(_of_backbone, missing)) and layout == layout_of(trained):  # the user's own has the backbone too
+        if all(map(_of_backbone, missing)) and layout_of(trained) in layouts:  # the user's own has the backbone too
             return True
     if layout is not None:
-        return layout == layout_of(held)
+        return layout_of(held) in layouts
     values = [
         name
         for name, value in held.items()
