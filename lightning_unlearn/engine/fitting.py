@@ -22,6 +22,7 @@ from lightning_unlearn.engine.agreement import agree_on_rows
 from lightning_unlearn.engine.algorithm import Training
 from lightning_unlearn.engine.attributes import Watch, record_attributes
 from lightning_unlearn.engine.checks import ranks_of
+from lightning_unlearn.engine.clean_checkpoint import keep_frozen
 from lightning_unlearn.engine.commit import finish
 from lightning_unlearn.engine.leftovers import steers_by_metrics
 from lightning_unlearn.engine.memory import Memory
@@ -241,6 +242,7 @@ class Fitting:
         def record() -> None:
             facts = run.history.facts
             digests = Digests.of(self.model)
+            keep_frozen(run, digests)
             # Untrained weights would make every equally seeded new model look like one of this lineage.
             weights = {} if digests.each == facts.start_digests else {digests.weights: run.history.requests}
             steps = max(facts.logged_steps, host.logged_steps(self.trainer), run.step)

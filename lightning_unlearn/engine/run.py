@@ -1,11 +1,10 @@
 """What the engine hands to a method, and what it takes back."""
 
-import secrets
-import tempfile
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.engine.ranks import Ranks
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.noise import new_key
+from lightning_unlearn.records.files import appears
 from lightning_unlearn.records.history import History
 from lightning_unlearn.records.idsets import NO_IDS, Ids
 from lightning_unlearn.records.lineage import Lineage
@@ -111,11 +111,10 @@ class Run:
         """Refuse unless every rank sees the files that rank 0 writes in the lineage's folder."""
         if self.ranks.size == 1:
             return
-        prefix = self.ranks.broadcast(f"probe-{secrets.token_hex(8)}")
         folder = self.lineage.folder
-        with tempfile.NamedTemporaryFile(prefix=prefix, dir=folder if self.ranks.rank == 0 else None):
-            self.ranks.gather(None)
-            seen = self.ranks.gather(any(folder.glob(f"{prefix}*")))
+        with ExitStack() as stack:
+            name = self.ranks.on_zero(lambda: stack.enter_context(NamedTemporaryFile(prefix="probe-", dir=folder)).name)
+            seen = self.ranks.gather(self.ranks.together(lambda: appears(folder / Path(name).name)))
         if not all(seen):
             raise UnlearningError(
                 f"Rank {seen.index(False)} cannot see rank 0's files in {folder}. This method keeps state from every "

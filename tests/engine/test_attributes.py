@@ -204,8 +204,7 @@ def test_a_module_among_the_hyperparameters_keeps_no_old_weights():
     trainer.save_checkpoint("old.ckpt")
     model = Wrapping(torch.load("old.ckpt", weights_only=False)["hyper_parameters"]["network"])
     old = model.layers.weight.detach().numpy().tobytes()
-    with pytest.warns(UserWarning, match="leaves out"):
-        trainer_for(Retrain(dirpath="lineage")).unlearn([1], model=model, train_dataloaders=loader())
+    trainer_for(Retrain(dirpath="lineage")).unlearn([1], model=model, train_dataloaders=loader())
     torch.save(model.hparams_initial, saved := io.BytesIO())
     assert old not in saved.getvalue()
 
