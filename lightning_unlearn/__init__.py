@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from lightning_unlearn.methods.heads.ridge import Ridge as Ridge
     from lightning_unlearn.methods.langevin import Langevin as Langevin
     from lightning_unlearn.methods.private.private_training import PrivateTraining as PrivateTraining
+    from lightning_unlearn.methods.sharded.merged import MergedShards as MergedShards
     from lightning_unlearn.methods.sharded.sisa import SISA as SISA
     from lightning_unlearn.modules.layer_features.module import LayerFeatures as LayerFeatures
     from lightning_unlearn.modules.linear_probe import LinearProbe as LinearProbe
@@ -42,6 +43,7 @@ _HOMES = {
     "Langevin": "methods.langevin",
     "LayerFeatures": "modules.layer_features.module",
     "LinearProbe": "modules.linear_probe",
+    "MergedShards": "methods.sharded.merged",
     "NaiveBayes": "methods.heads.naive_bayes",
     "NearestCentroid": "methods.heads.nearest_centroid",
     "Newton": "methods.heads.newton",

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 import lightning_unlearn as lu
+from lightning_unlearn.mechanisms.seeding import seeded
 from tests.methods.heads.runs import people_probe
 from tests.support import Net
 
@@ -19,6 +20,12 @@ class Case:
     flags: dict = field(default_factory=dict)  # for the Trainer
 
 
+def seeded_net():
+    """Its weights are the start, which a later run must find again."""
+    with seeded(0):
+        return Net(norm=True)
+
+
 BUDGET = {"epsilon": 1.0, "delta": 1e-5}
 FIXED = BUDGET | {"weight_decay": 0.5, "max_forget": 6}
 CASES = {
@@ -28,6 +35,7 @@ CASES = {
     "PrivateTraining": Case(partial(lu.PrivateTraining, **BUDGET, max_forget=6), Net, "certified"),
     "Retrain": Case(lu.Retrain, partial(Net, norm=True), "exact"),
     "SISA": Case(partial(lu.SISA, slices=2), partial(lu.ShardedModule, partial(Net, norm=True), 2), "exact"),
+    "MergedShards": Case(partial(lu.MergedShards, shards=2, slices=2), seeded_net, "exact"),
     "Ridge": Case(lu.Ridge, people_probe, "exact"),
     "NearestCentroid": Case(lu.NearestCentroid, people_probe, "exact"),
     "NaiveBayes": Case(lu.NaiveBayes, people_probe, "exact"),

@@ -9,6 +9,7 @@ KIND = "exact"
 METHODS = {
     "Retrain": ("anchor",),
     "SISA": ("shards", "slices"),
+    "MergedShards": ("shards", "slices", "scale"),
     "Ridge": ("weight_decay",),
     "NaiveBayes": ("var_smoothing",),
     "NearestCentroid": (),
@@ -17,6 +18,7 @@ _ANCHORS = ("a fresh initialisation", "zero", "the weights from before the first
 REFERENCES = (
     *(f"Training from {anchor} on the retained rows alone" for anchor in _ANCHORS),
     "A fresh SISA fit on the retained rows",
+    "A fresh MergedShards fit on the retained rows",
     "A fit on the cached features of the retained rows",
 )
 
@@ -30,9 +32,11 @@ def check(claim: Claim) -> None:
     """Only `Retrain` can adopt a model whose rows were never counted."""
     if claim.method != "Retrain":
         claim.kept()
-    if claim.method == "SISA":
+    if claim.method in ("SISA", "MergedShards"):
         claim.count("shards")
         claim.count("slices")
+    if claim.method == "MergedShards":
+        claim.number("scale")
     if claim.method == "Ridge" and claim.parameters["weight_decay"] != "auto":
         claim.number("weight_decay")
     if claim.method == "NaiveBayes":

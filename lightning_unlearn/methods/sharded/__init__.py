@@ -1,1 +1,1 @@
-"""`SISA`: separate members for separate rows, in stages that a request replays."""
+"""`SISA` and `MergedShards`: separate members for separate rows, in stages that a request replays."""

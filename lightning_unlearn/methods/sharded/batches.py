@@ -13,6 +13,7 @@ from lightning_unlearn.data.ids import Indices
 from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.mechanisms.generators import reseed, reseeded
 from lightning_unlearn.mechanisms.seeding import derive_seed, seed_host, seeded
+from lightning_unlearn.methods.sharded.recipe import Schedule
 from lightning_unlearn.methods.sharded.user_code import UserCode
 from lightning_unlearn.store.state import digest
 
@@ -20,17 +21,17 @@ _WORKER_SETTINGS = ("num_workers", "pin_memory", "timeout", "multiprocessing_con
 
 
 class SeededBatches:
-    """Full batches, cut from one shuffle of the rows after another. Each iteration serves the next `per_epoch`.
+    """Full batches, cut from one shuffle of the rows after another. Each iteration serves an epoch's worth.
 
     Every batch is read under a seed of its own, and every step starts from another. So it does not matter which
     worker reads a batch, or how many there are. A step's seed reaches the member's own `generators` too.
     """
 
-    def __init__(self, rows: Rows, batch_size: int, per_epoch: int, seed: int, generators: list[Any]) -> None:
+    def __init__(self, rows: Rows, schedule: Schedule, seed: int, generators: list[Any]) -> None:
         self.dataset = rows.dataset
-        self.batch_size = batch_size
-        self._per_epoch = per_epoch
-        self._stream = _stream(rows, batch_size, seed, generators)
+        self.batch_size = schedule.batch_size
+        self._per_epoch = schedule.batches_per_epoch
+        self._stream = _stream(rows, schedule, seed, generators)
 
     def __len__(self) -> int:
         return self._per_epoch
@@ -41,6 +42,19 @@ class SeededBatches:
     def close(self) -> None:
         """Stop the workers."""
         self._stream.close()
+
+
+class NoBatches:
+    """A loader that has a length and no rows, for a `configure_optimizers` that asks."""
+
+    def __init__(self, batch_size: int, length: int) -> None:
+        self.batch_size, self.dataset = batch_size, range(length * batch_size)
+
+    def __len__(self) -> int:
+        return len(self.dataset) // self.batch_size
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
 
 
 class Reader(Dataset[Any]):
@@ -84,17 +98,18 @@ def reads_repeatably(rows: Rows) -> bool:
     return bool(first == second)
 
 
-def _stream(rows: Rows, batch_size: int, seed: int, generators: list[Any]) -> Generator[Any]:
-    orders = _orders(rows.indices, batch_size, seed)
+def _stream(rows: Rows, schedule: Schedule, seed: int, generators: list[Any]) -> Generator[Any]:
+    orders = _orders(rows.indices, schedule.batch_size, schedule.course.new_rows if schedule.course else 0, seed)
     for step, batch in enumerate(_loader(Reader(rows), orders, seed, _worker_settings(rows))):
         seed_host(step_seed := derive_seed(seed, "step", step))
         reseed(generators, step_seed)
         yield batch
 
 
-def _orders(indices: Indices, batch_size: int, seed: int) -> Iterator[tuple[int, Indices]]:
+def _orders(indices: Indices, batch_size: int, new_rows: int, seed: int) -> Iterator[tuple[int, Indices]]:
+    """The last `new_rows` rows have a shuffle of their own, before those of all rows."""
     generator = np.random.default_rng(seed)
-    queue = indices[:0]
+    queue = generator.permutation(indices[-new_rows:]) if new_rows else indices[:0]
     for step in count():
         while len(queue) < batch_size:
             queue = np.concatenate([queue, generator.permutation(indices)])

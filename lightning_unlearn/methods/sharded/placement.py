@@ -50,6 +50,11 @@ class Layout:
         """How many rows those are."""
         return int(self._starts[shard * self._slices + last + 1] - self._starts[shard * self._slices])
 
+    def counts(self, shard: int) -> list[int]:
+        """How many rows each of a shard's slices has."""
+        counts: list[int] = np.diff(self._starts[shard * self._slices : (shard + 1) * self._slices + 1]).tolist()
+        return counts
+
     def digest(self, shard: int, slice_: int) -> str:
         """A digest of one slice's ids, with one entry for each row."""
         cell = shard * self._slices + slice_

@@ -1,8 +1,10 @@
-"""All that SISA's stages depend on besides their rows. A fit records it, and every replay follows it."""
+"""All that the stages depend on besides their rows. A fit records it, and every replay follows it."""
 
 import math
 import re
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -34,6 +36,21 @@ _FORMAT_1 = {
 
 
 @dataclass(frozen=True)
+class Course:
+    """Where a stage stands in a training that takes its slices in order.
+
+    Attributes:
+        new_rows: Those of its own slice.
+        steps_before: Of the shard's earlier stages.
+    """
+
+    number: int
+    slices: int
+    new_rows: int
+    steps_before: int
+
+
+@dataclass(frozen=True)
 class Schedule:
     """How long one stage runs, in the terms of its Trainer."""
 
@@ -42,6 +59,7 @@ class Schedule:
     max_epochs: int
     max_steps: int
     steps: int
+    course: Course | None = None
 
 
 @dataclass(frozen=True)
@@ -57,12 +75,12 @@ class Budget:
     gradient_clip_algorithm: str | None
 
     @classmethod
-    def of(cls, trainer: Trainer, rows: Rows) -> "Budget":
+    def of(cls, name: str, trainer: Trainer, rows: Rows) -> "Budget":
         """Read the budget of a fit."""
         epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
         if not has_budget(trainer) or (epochs < 1 and trainer.max_steps < 1):
             raise UnlearningError(
-                "SISA spreads the Trainer's budget over its stages, and cannot stop early or by the clock. Set "
+                f"{name} spreads the Trainer's budget over its stages, and cannot stop early or by the clock. Set "
                 "`max_epochs` or `max_steps`."
             )
         algorithm = trainer.gradient_clip_algorithm
@@ -86,8 +104,30 @@ class Budget:
         def share(total: int) -> int:
             return -(-2 * (stage + 1) * total // (shards * slices * (slices + 1)))
 
-        batch_size = min(self.batch_size, max(rows, 2))  # BatchNorm needs two rows, so a lone one is read twice
+        batch_size = self._batch_size(rows)
         batches = stage_steps(rows, batch_size, 1, slices) if self.max_epochs > 0 else -(-rows // batch_size)
+        return self._limited(batch_size, batches, share)
+
+    def cumulative(self, counts: list[int], shards: int) -> dict[int, Schedule]:
+        """SISA's stages for a shard with `counts` rows in its slices. Each reads all slices so far."""
+        totals = enumerate(accumulate(counts))
+        return {number: self.schedule(rows, number, shards, len(counts)) for number, rows in totals if rows}
+
+    def in_order(self, counts: list[int], shards: int) -> dict[int, Schedule]:
+        """Stages whose epochs are as long as their own slices. The first reads that slice, the others all so far."""
+        schedules, slices, done = {}, len(counts), 0
+        for number, (rows, total) in enumerate(zip(counts, accumulate(counts), strict=True)):
+            if rows:
+                size = self._batch_size(total)
+                schedule = self._limited(size, -(-rows // size), lambda limit: -(-limit // (shards * slices)))
+                schedules[number] = replace(schedule, course=Course(number, slices, rows, done))
+                done += schedule.steps
+        return schedules
+
+    def _batch_size(self, rows: int) -> int:
+        return min(self.batch_size, max(rows, 2))  # BatchNorm needs two rows, so a lone one is read twice
+
+    def _limited(self, batch_size: int, batches: int, share: Callable[[int], int]) -> Schedule:
         limit = self.limit_train_batches
         batches = min(batches, share(limit)) if isinstance(limit, int) else math.ceil(batches * limit)
         max_steps = share(self.max_steps) if self.max_steps > 0 else -1
@@ -98,7 +138,7 @@ class Budget:
 
 @dataclass(frozen=True)
 class Recipe:
-    """What SISA keeps in the ledger.
+    """What the method keeps in the ledger.
 
     Attributes:
         key: The root of every stage's key.

@@ -1,4 +1,4 @@
-"""Runs the stages that a SISA folder lacks, with whole shards dealt out to the ranks."""
+"""Runs the stages that a folder lacks, with whole shards dealt out to the ranks."""
 
 import multiprocessing
 import time
@@ -16,22 +16,13 @@ from lightning_unlearn.methods.sharded.batches import Reader, reads_repeatably
 from lightning_unlearn.methods.sharded.members import not_finite
 from lightning_unlearn.methods.sharded.placement import Layout
 from lightning_unlearn.methods.sharded.platforms import Platform, caveats, platform_of
-from lightning_unlearn.methods.sharded.recipe import Recipe, Schedule
+from lightning_unlearn.methods.sharded.recipe import Budget, Recipe, Schedule
 from lightning_unlearn.methods.sharded.stages import Snapshot, Stage, Stages
 from lightning_unlearn.methods.sharded.survey import Finding, Survey
 from lightning_unlearn.methods.sharded.trainer import StageTrainer, kernels_repeat, repeatable_kernels
-from lightning_unlearn.modules.sharded import ShardedModule
-from lightning_unlearn.store.state import digest, write_state
+from lightning_unlearn.store.state import digest
 
-
-def sharded(model: object) -> ShardedModule:
-    """The model, if SISA can train it."""
-    if not isinstance(model, ShardedModule):
-        raise UnlearningError(
-            f"SISA trains a ShardedModule, but got a {type(model).__name__}. Pass `ShardedModule(factory, shards)`, "
-            "where `factory()` makes one such model."
-        )
-    return model
+Pacing = Callable[[Budget, list[int], int], dict[int, Schedule]]
 
 
 class Replay:
@@ -41,41 +32,42 @@ class Replay:
         chains: Each shard's stages in order, from the first that has a row.
     """
 
-    def __init__(self, trainer: StageTrainer, recipe: Recipe, layout: Layout, start: str, threads: int | None) -> None:
-        self.recipe = recipe
-        self._trainer, self._run, self._model = trainer, trainer.run, trainer.model
+    def __init__(
+        self,
+        trainer: StageTrainer,
+        recipe: Recipe,
+        layout: Layout,
+        pacing: Pacing,
+        start: str | None,
+        threads: int | None,
+    ) -> None:
+        self.recipe, self.members = recipe, trainer.members
+        self._trainer, self._run = trainer, trainer.run
         self._layout, self._start = layout, start
         self._threads = usable_threads(threads or recipe.threads)
         self._files = Stages(self._run.lineage.state)
         self._findings: dict[int, Finding] = {}
-        self._holders: dict[int, int] = {}  # the rank whose member is at the end of each shard's chain
+        self._holders: dict[int, int] = {}  # the rank that has seen the end of each shard's chain
         self._platforms: list[Platform] = []
         self._platform: Platform | None = None
         self._done: list[Stage] = []
         self._logs: list[tuple[dict[str, float], int]] = []
         self._schedules: dict[Stage, Schedule] = {}
-        self.chains = [self._chain(shard) for shard in range(self._model.shards)]
+        self.chains = [self._chain(shard, pacing) for shard in range(self.members.shards)]
+        self._lasts = {shard: chain[-1] for shard, chain in enumerate(self.chains) if chain}
 
     def run_missing_stages(self, prefix: str, read_all: bool) -> dict[str, Any]:
-        """Bring every member to the end of its chain, on every rank. Returns the cost.
+        """Bring every member to the end of its chain, and make the model from them on every rank. Returns the cost.
 
         Without `read_all`, the rows of a shard that needs no replay are read only if another shard's have changed.
         """
-        ranks, model = self._run.ranks, self._model
+        ranks = self._run.ranks
         self._turns = self._count_turns()
         self._survey(read_all)
         owners = self._deal()
-        home = model.active.device
-        try:
-            if model.backbone is not None:
-                model.backbone.to(self._run.device)
+        with self.members.on_device():
             self._in_turns(owners, partial(self._finish, prefix=prefix))
-        finally:
-            model.to(home)  # a stage's teardown takes shared layers to the CPU
-        for shard, owner in sorted((self._holders | owners).items()) if ranks.size > 1 else ():
-            state = _on_host(model.own_state(model.members[shard])) if owner == ranks.rank else {}
-            write_state(model.members[shard], ranks.broadcast(state, owner))
-        model.active.copy_(torch.tensor([bool(chain) for chain in self.chains]))
+        self.members.combine(self._lasts, self._holders | owners)
 
         reports = ranks.gather((self._done, self._platforms, self._logs))
         self._platforms = [platform for _, platforms, _ in reports for platform in platforms]
@@ -111,25 +103,25 @@ class Replay:
 
     def unused(self) -> list[Path]:
         """The files outside the chains, among them all that saw a forgotten row."""
-        return self._files.others(list(self._schedules))
+        return self._files.others(list(self._schedules)) + self.members.unused()
 
     def delete_unused(self) -> None:
         """Delete them."""
         _delete(self.unused())
 
-    def _chain(self, shard: int) -> list[Stage]:
-        shards, slices = self.recipe.layout["shards"], self.recipe.layout["slices"]
+    def _chain(self, shard: int, pacing: Pacing) -> list[Stage]:
+        schedules = pacing(self.recipe.budget, self._layout.counts(shard), self.members.shards)
         chain, key = [], digest([self.recipe.key, shard])
-        for number in range(slices):
+        for number in range(self.recipe.layout["slices"]):
             key = digest([key, self._layout.digest(shard, number)])
-            if rows := self._layout.count_through(shard, number):
+            if number in schedules:
                 chain.append(Stage(shard, number, key))
-                self._schedules[chain[-1]] = self.recipe.budget.schedule(rows, number, shards, slices)
+                self._schedules[chain[-1]] = schedules[number]
         return chain
 
     def _survey(self, read_all: bool) -> None:
         """Find every shard's last sound stage, and delete those that were computed from another start or other rows."""
-        ranks, members = self._run.ranks, self._trainer.members
+        ranks, members = self._run.ranks, self.members
         self._in_turns({rank: rank for rank in range(ranks.size)}, lambda _: members.renew())
         generators = self.recipe.start is not None and ranks.together(
             lambda: members.holds_generators() or bool(Reader(self._run.counted).generators)
@@ -142,8 +134,7 @@ class Replay:
             def one(shard: int) -> None:
                 own[shard], snapshot = survey.examine(self.chains[shard], distrust)
                 if own[shard].sound == len(self.chains[shard]):
-                    weights = snapshot.weights if snapshot else self._model.own_state(members.new(shard))
-                    write_state(self._model.members[shard], weights)
+                    members.take(shard, snapshot.weights if snapshot else {})
 
             owners = {shard: shard % ranks.size for shard in shards}
             self._in_turns(owners, one)
@@ -152,14 +143,20 @@ class Replay:
             self._holders |= owners
             return list(findings.values())
 
-        findings = examine(list(range(self._model.shards)), read_all)
+        settled = {} if read_all else members.settled(self._lasts)
+        self._findings = {shard: Finding(len(self.chains[shard]), platforms) for shard, platforms in settled.items()}
+        findings = examine([shard for shard in range(members.shards) if shard not in settled], read_all)
         if not read_all and any(found.suspect for found in findings):
             # These files go first, so that a kill never leaves them behind without the ones that gave them away.
             findings = examine(self.unread(), distrust=True) + findings
         if stale := list(dict.fromkeys(path for found in findings for path in found.stale)):
+            findings += examine([shard for shard in settled if shard not in self._holders], distrust=False)
             causes = "; and ".join(dict.fromkeys(cause for found in findings for cause in found.causes))
             if ranks.rank == 0:
-                warnings.warn(f"SISA trains {len(stale)} stored stages again, because {causes}.", stacklevel=1)
+                warnings.warn(
+                    f"{members.name} trains {len(stale)} stored stages again, because {causes}.", stacklevel=1
+                )
+            members.unsettle()
             ranks.on_zero(lambda: _delete(stale))
 
     def _in_turns(self, owners: dict[int, int], work: Callable[[int], None]) -> None:
@@ -181,20 +178,15 @@ class Replay:
         for place in range(sound, len(chain)):
             log = partial(self._log, f"{prefix}shard_{shard}/", self._steps(chain[:place]))
             # Reading it back makes an unbroken run and a resumed one the same computation.
-            before = self._read_back(chain[place - 1]) if place else None
+            before = self._files.read_back(chain[place - 1]) if place else None
             self._train(chain[place], before, log, last=place == len(chain) - 1)
-        snapshot = self._read_back(chain[-1])
-        write_state(self._model.members[shard], snapshot.weights)
+        snapshot = self._files.read_back(chain[-1])
+        self.members.take(shard, snapshot.weights)
         self._platforms += snapshot.platforms
-
-    def _read_back(self, stage: Stage) -> Snapshot:
-        if (snapshot := self._files.load(stage)) is None:
-            raise UnlearningError(f"{self._files.path(stage)} does not hold what was written. Check the disk.")
-        return snapshot
 
     def _train(self, stage: Stage, before: Snapshot | None, log: Any, last: bool) -> None:
         rows, schedule = self._layout.through(stage.shard, stage.number), self._schedules[stage]
-        start, contents = self._trainer.members.start(stage.shard), self._findings[stage.shard].contents
+        start, contents = self.members.start(stage.shard), self._findings[stage.shard].contents
         assert contents is not None
         if self._platform is None:
             self._platform = platform_of(self._run.device) | {
@@ -222,8 +214,8 @@ class Replay:
         self._done.append(stage)
         if self._run.trainer.progress_bar_callback:
             rank_zero_info(
-                f"SISA: shard {stage.shard}, stage {stage.number}: {schedule.steps:,} steps on {len(rows):,} rows in "
-                f"{time.perf_counter() - began:.1f} s"
+                f"{self.members.name}: shard {stage.shard}, stage {stage.number}: {schedule.steps:,} steps on "
+                f"{len(rows):,} rows in {time.perf_counter() - began:.1f} s"
             )
 
     def _count_turns(self) -> int:
@@ -233,9 +225,9 @@ class Replay:
         turns: int = min(max(ranks.gather(needed)), self._run.trainer.num_devices)
         if turns > 1:
             rank_zero_warn(
-                f"SISA's stages run on {self._threads} threads, so that the number of ranks does not change the "
-                f"result, and the ranks take turns. With `SISA(threads={share})` from the first `fit` on, they would "
-                "all work at once."
+                f"The stages run on {self._threads} threads, so that the number of ranks does not change the result, "
+                f"and the ranks take turns. With `{self.members.name}(threads={share})` from the first `fit` on, they "
+                "would all work at once."
             )
         return turns
 
@@ -271,7 +263,3 @@ def usable_threads(threads: int) -> int:
 def _delete(paths: list[Path]) -> None:
     for path in paths:
         path.unlink()
-
-
-def _on_host(state: dict[str, Any]) -> dict[str, Any]:
-    return {name: value.cpu() if torch.is_tensor(value) else value for name, value in state.items()}

@@ -1,4 +1,4 @@
-"""The files of SISA's stages, each named after its recipe and its ids."""
+"""The files of the stages, each named after its recipe and its ids."""
 
 import warnings
 from contextlib import suppress
@@ -82,6 +82,12 @@ class Stages:
             cause = type(error.__cause__ or error).__name__
         warnings.warn(f"{path} is damaged ({cause}). Its shard is replayed from an earlier stage.", stacklevel=1)
         return None
+
+    def read_back(self, stage: Stage) -> Snapshot:
+        """A stage that this run has written, or found sound."""
+        if (snapshot := self.load(stage)) is None:
+            raise UnlearningError(f"{self.path(stage)} does not hold what was written. Check the disk.")
+        return snapshot
 
     def beside(self, chain: list[Stage]) -> set[Path]:
         """A shard's files outside its chain."""

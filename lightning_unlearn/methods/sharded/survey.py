@@ -50,7 +50,7 @@ class Survey:
     files: Stages
     layout: Layout
     members: Members
-    first_starts: tuple[str | None, str]
+    first_starts: tuple[str | None, str | None]
     has_generators: bool
 
     def examine(self, chain: list[Stage], distrust: bool) -> tuple[Finding, Snapshot | None]:

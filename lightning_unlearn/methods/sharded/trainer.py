@@ -3,8 +3,7 @@
 import json
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -21,115 +20,79 @@ from lightning_unlearn._lightning.callbacks import reset_copies
 from lightning_unlearn._lightning.inner import never_resuming, quiet, unused_precision
 from lightning_unlearn._lightning.shadows import shadowed, without_hooks
 from lightning_unlearn.data.rows import Rows
-from lightning_unlearn.engine.run import Run
-from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.generators import reseeded
 from lightning_unlearn.mechanisms.seeding import derive_seed, seeded
-from lightning_unlearn.methods.sharded.batches import Reader, SeededBatches
+from lightning_unlearn.methods.sharded.batches import NoBatches, Reader, SeededBatches
+from lightning_unlearn.methods.sharded.course import CourseTrainer
 from lightning_unlearn.methods.sharded.members import Members
 from lightning_unlearn.methods.sharded.recipe import Budget, Schedule
 from lightning_unlearn.methods.sharded.stages import Snapshot, Stage
-from lightning_unlearn.modules.sharded import ShardedModule
-from lightning_unlearn.store.state import combine, digest, digest_each, named_state, named_tensors, write_state
+from lightning_unlearn.store.state import digest, write_state
 
 Log = Callable[[Mapping[str, float], int], None]
 
 
 class StageTrainer:
-    """Trains stages. Each starts from a member fresh from the factory, so that only a snapshot carries over."""
+    """Trains stages, each on a member at its start, so that only a snapshot carries over."""
 
-    def __init__(self, run: Run, model: ShardedModule, budget: Budget, seed: int) -> None:
-        self.run, self.model, self.budget, self.seed = run, model, budget, seed
-        run.trainer.precision_plugin.convert_module(model)  # a fit is about to, and the digests must not differ by it
-        self.members = Members(run, model, seed)
+    def __init__(self, members: Members, budget: Budget) -> None:
+        self.members, self.run, self.budget = members, members.run, budget
 
     def train(
         self, stage: Stage, rows: Rows, schedule: Schedule, before: Snapshot | None, log: Log
     ) -> tuple[dict[str, Any], dict[str, Any], dict[str, bool]]:
         """Run a stage. Returns the weights, what the next stage carries on from, and the shared logs it wrote to."""
-        member, public = self.members.new(stage.shard), self._public_digests
-        seed = derive_seed(self.seed, "stage", stage.shard, stage.number)
-        with seeded(derive_seed(seed, "callbacks"), self.run.device):
-            callbacks = _callbacks(member)
-        generators = self.members.generators(member, callbacks)
-        batches = SeededBatches(rows, schedule.batch_size, schedule.batches_per_epoch, seed, generators)
-        trainer = self._trainer(schedule, _Restore(before, self._shared()), _Forward(log))
+        seed = derive_seed(self.members.seed, "stage", stage.shard, stage.number)
+        trainer = self._trainer(schedule, [*self.members.callbacks(), _Restore(before)], _Forward(log))
         try:
-            with self.members.watching(member) as written:
-                with seeded(seed, self.run.device), reseeded([*generators, *Reader(rows).generators], seed):
+            with self.members.watched(stage.shard) as (member, written):
+                with seeded(derive_seed(seed, "callbacks"), self.run.device):
+                    callbacks = _callbacks(member)
+                generators = self.members.generators(member, callbacks)
+                with (
+                    closing(SeededBatches(rows, schedule, seed, generators)) as batches,
+                    seeded(seed, self.run.device),
+                    reseeded([*generators, *Reader(rows).generators], seed),
+                ):
                     self._fit(trainer, member, batches, callbacks)
-                self._check_shared(member, public)
-            moments = [optimizer.state_dict()["state"] for optimizer in trainer.optimizers]
-            carried = {"moments": moments, "precision": trainer.precision_plugin.state_dict()}
-            return self.model.own_state(member), carried, written
+                moments = [optimizer.state_dict()["state"] for optimizer in trainer.optimizers]
+                carried = {"moments": moments, "precision": trainer.precision_plugin.state_dict()}
+                weights = self.members.trained_state(member)
+            return weights, carried, written
         except Exception as error:
             error.add_note(f"In stage {stage.number} of shard {stage.shard}, on {len(rows):,} rows.")
             if isinstance(error, MisconfigurationException | ValueError):
                 error.add_note(
-                    "SISA's stages do not validate, and schedulers restart in each: take their length from "
-                    "`self.trainer.estimated_stepping_batches`."
+                    f"{self.members.name}'s stages do not validate, and make their schedulers anew: take their "
+                    "length from `self.trainer.estimated_stepping_batches`."
                 )
             raise
         finally:
-            batches.close()
-            self._release(trainer, member)
+            for optimizer in trainer.optimizers:  # now, since a Trainer may wait long for the collector
+                optimizer.state.clear()
 
-    def describe(self) -> tuple[dict[str, Any], str]:
-        """What can be seen of the members' code, and the digest of a seeded start. No row is read."""
-        member, inspector = self.members.new(0), _Inspect()
-        start = combine(digest_each(self.model.own_state(member)))
+    def describe(self) -> dict[str, Any]:
+        """What can be seen of the members' code. No row is read."""
+        inspector = _Inspect()
         steps = 707 if self.budget.max_steps > 0 else -1  # a scheduler may take its length from that
-        trainer = self._trainer(Schedule(self.budget.batch_size, 101, 7, steps, 0), inspector, DummyLogger())
-        with seeded(0, self.run.device), reseeded(self.members.generators(member), 0), suppress(_Inspected):
-            self._fit(trainer, member, _NoBatches(self.budget.batch_size), _callbacks(member))
-        if late := sorted(named_state(member).keys() ^ named_state(self.model.members[0]).keys()):
-            raise UnlearningError(
-                f"The ensemble's members and a member in training differ in {first_few(late)}. Build every layer in "
-                "the member's constructor, and make `factory` return the same kind of member at every call."
-            )
-        if any(isinstance(layer, nn.SyncBatchNorm) for layer in member.modules()):
-            raise UnlearningError("A member trains on one rank, so it cannot use SyncBatchNorm. Use BatchNorm.")
-        shapes = {name: list(tensor.shape) for name, tensor in member.named_parameters()}
-        state = named_state(self.model)
-        public = [name for name in self.model.public_names() if name.startswith(("backbone.", "members.0."))]
-        digests, fixed = digest_each({name: state[name] for name in public}), set(self.model.fixed_names())
-        seen = {
-            "shapes": digest(sorted(shapes.values())),
-            "precision": trainer.precision,
-            **_settings("hparam", member.hparams),
-            "backbone": combine({name: text for name, text in digests.items() if name in fixed}),
-            "public": combine(digests),
-            **inspector.seen,
-        }
-        self._release(trainer, member)
-        return json.loads(json.dumps(seen)), start
+        trainer = self._trainer(Schedule(self.budget.batch_size, 101, 7, steps, 0), [inspector], DummyLogger())
+        with self.members.lend(0) as member:
+            with seeded(0, self.run.device), reseeded(self.members.generators(member), 0), suppress(_Inspected):
+                self._fit(trainer, member, NoBatches(self.budget.batch_size, 101), _callbacks(member))
+            parts = self.members.describe(member)
+            if any(isinstance(layer, nn.SyncBatchNorm) for layer in member.modules()):
+                raise UnlearningError("A member trains on one rank, so it cannot use SyncBatchNorm. Use BatchNorm.")
+            shapes = digest(sorted(list(tensor.shape) for tensor in member.parameters()))
+            seen = {"shapes": shapes, "precision": trainer.precision, **_settings("hparam", member.hparams)}
+        described: dict[str, Any] = json.loads(json.dumps(seen | parts | inspector.seen))
+        return described
 
-    @cached_property
-    def _public_digests(self) -> dict[str, str]:
-        return digest_each(self._shared() | self._backbone())
-
-    def _shared(self) -> dict[str, Any]:
-        tensors = named_tensors(self.model.members[0])
-        return {name: tensors[name] for name in self.model.shared}
-
-    def _backbone(self) -> dict[str, Any]:
-        return {name: value for name, value in named_state(self.model).items() if name.startswith("backbone.")}
-
-    def _check_shared(self, member: LightningModule, before: dict[str, str]) -> None:
-        tensors = named_tensors(member)
-        now = digest_each({name: tensors[name] for name in self.model.shared} | self._backbone())
-        if changed := [name for name in now if now[name] != before[name]]:
-            raise UnlearningError(
-                f"Training changed {first_few(changed)}, which the members share, so one shard's rows would reach the "
-                "others. Load that network again, since it has now seen rows. Pass it as `backbone=`, and freeze "
-                "whatever it updates in eval mode."
-            )
-
-    def _trainer(self, schedule: Schedule, callback: Callback, logger: DummyLogger) -> Trainer:
+    def _trainer(self, schedule: Schedule, callbacks: list[Callback], logger: DummyLogger) -> CourseTrainer:
         outer, budget = self.run.trainer, self.budget
         with _quiet():
-            return Trainer(
-                strategy=_Strategy(self.run.device, self.model.member_batch),
+            trainer = CourseTrainer(
+                strategy=_Strategy(self.run.device, self.members.batch),
                 accelerator=outer.accelerator,
                 devices=1 if self.run.device.index is None else [self.run.device.index],
                 plugins=[unused_precision(outer), LightningEnvironment()],  # never SLURM's requeueing
@@ -140,7 +103,7 @@ class StageTrainer:
                 gradient_clip_val=budget.gradient_clip_val,
                 gradient_clip_algorithm=budget.gradient_clip_algorithm,
                 limit_val_batches=0,  # whatever a stage learned from validation rows could not be replayed away
-                callbacks=[callback],
+                callbacks=callbacks,
                 logger=logger,
                 log_every_n_steps=outer.log_every_n_steps,  # type: ignore[attr-defined]
                 enable_checkpointing=False,
@@ -148,29 +111,22 @@ class StageTrainer:
                 enable_model_summary=False,
                 enable_autolog_hparams=False,
             )
+        trainer.schedule = schedule
+        return trainer
 
-    def _fit(self, trainer: Trainer, member: LightningModule, batches: Any, callbacks: list[Callback]) -> None:
+    def _fit(self, trainer: CourseTrainer, member: LightningModule, batches: Any, callbacks: list[Callback]) -> None:
         data = getattr(self.run.trainer, "datamodule", None)  # for its batch-transfer hooks alone
+        loader = trainer.follow(member, batches)
         with ExitStack() as stack:
             stack.enter_context(_quiet())
             stack.enter_context(never_resuming(trainer))
-            stack.enter_context(shadowed(member, configure_callbacks=lambda: callbacks))
+            stack.enter_context(shadowed(member, configure_callbacks=lambda: callbacks, train_dataloader=loader))
             stack.enter_context(without_hooks(member, "prepare_data"))  # it would wait for ranks that are elsewhere
-            if data is None:
-                return trainer.fit(member, batches)
-            stack.enter_context(
-                without_hooks(data, "prepare_data", "setup", "teardown", "on_exception", "val_dataloader")
-            )
-            stack.enter_context(shadowed(data, train_dataloader=lambda: batches, trainer=trainer))
-            return trainer.fit(member, datamodule=data)
-
-    def _release(self, trainer: Trainer, member: LightningModule) -> None:
-        """Free a stage's memory now. A Trainer is a cycle of references, which may wait long for the collector."""
-        for optimizer in trainer.optimizers:
-            optimizer.state.clear()
-        for name, parameter in member.named_parameters():
-            if name not in self.model.shared:
-                parameter.grad, parameter.data = None, parameter.data.new_empty(0)
+            if data is not None:
+                hooks = ("prepare_data", "setup", "teardown", "on_exception", "val_dataloader")
+                stack.enter_context(without_hooks(data, *hooks))
+                stack.enter_context(shadowed(data, train_dataloader=loader, trainer=trainer))
+            trainer.fit(member, datamodule=data)
 
 
 @contextmanager
@@ -204,7 +160,7 @@ def _callbacks(member: LightningModule) -> list[Callback]:
 
 
 class _Strategy(SingleDeviceStrategy):
-    """Runs the shared backbone on each batch, once that is on the device."""
+    """Runs any shared backbone on each batch, once that is on the device."""
 
     def __init__(self, device: torch.device, prepare: Callable[[Any], Any]) -> None:
         super().__init__(device)
@@ -219,14 +175,13 @@ class _Strategy(SingleDeviceStrategy):
 class _Restore(Callback):
     """Loads the stage before, once the member has its precision, its device and its optimizers."""
 
-    def __init__(self, before: Snapshot | None, shared: dict[str, Any]) -> None:
-        self._before, self._shared = before, shared
+    def __init__(self, before: Snapshot | None) -> None:
+        self._before = before
 
     def on_fit_start(self, trainer: Trainer, member: LightningModule) -> None:
         for metric in member.modules():
             if isinstance(metric, Metric):  # it would wait for ranks that train other shards
                 metric.distributed_available_fn = lambda: False
-        write_state(member, self._shared)
         before, self._before = self._before, None
         if before is None:
             return
@@ -257,19 +212,6 @@ class _Inspect(Callback):
         for number, scheduler in enumerate(schedulers):
             self.seen |= _settings(f"scheduler.{number}", vars(scheduler))
         raise _Inspected
-
-
-class _NoBatches:
-    """A loader of a fixed length, so that a description does not depend on the rows."""
-
-    def __init__(self, batch_size: int) -> None:
-        self.batch_size, self.dataset = batch_size, range(len(self) * batch_size)
-
-    def __len__(self) -> int:
-        return 101
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(())
 
 
 class _Forward(DummyLogger):
