@@ -80,3 +80,5 @@ def _digest_model(model: Any, layout: str | None) -> str:
 
 records.digest_model = _digest_model
 sys.meta_path.append(OldPaths())
+if "torch" in sys.modules:  # so that `torch.load` reads every clean checkpoint
+    importlib.import_module(f"{__name__}.store")
