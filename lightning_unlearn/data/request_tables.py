@@ -50,18 +50,16 @@ class Row(NamedTuple):
 
     def cell(self, place: int | None) -> str:
         """The cell at a place, or for `None`, in a file of one column, the first that holds anything."""
-        return self.filled[0] if place is None else "".join(self.cells[place : place + 1])
+        return self.filled[0] if place is None else next(iter(self.cells[place : place + 1]), "")
 
 
 class Table:
-    """The text of a request file, with its layout worked out from the first rows."""
+    """The rows of a request file, with their layout worked out from the first."""
 
-    def __init__(self, text: str, column: str | int | None, header: bool, known: Known | None) -> None:
+    def __init__(self, lines: Iterator[Row], column: str | int | None, header: bool, known: Known | None) -> None:
         self._known = known
         self._named = isinstance(column, str)
-        declared = re.match(r'"?sep=(.)"?[,;\t]*[\r\n]', text, re.IGNORECASE)  # a hint meant for Excel
-        separator = declared[1] if declared else self._separator(text, column)
-        self._rest = islice(_rows(text, separator), 1 if declared else 0, None)
+        self._rest = lines
         rows = list(islice(self._rest, SAMPLE))
         start = self._after_header(rows, column) if header else 0
         self._header = rows[start - 1] if start else None
@@ -142,20 +140,6 @@ class Table:
         if self._known is None or not texts:
             return []
         return [text for text, known in zip(texts, self._known(texts), strict=True) if known]
-
-    def _separator(self, text: str, column: str | int | None) -> str:
-        lines = [clean(line) for line in text[: 1 << 16].splitlines() if line.strip()][:SAMPLE]
-
-        def score(separator: str) -> int:
-            split = [line for line in lines if separator in line]
-            rows = [list(map(clean, next(csv.reader([line], delimiter=separator)))) for line in split]
-            if self._trained(split):  # the ids themselves contain it
-                return -1
-            if separator == "|" and not any(_is_heading(cell, column) for row in rows[:_PREAMBLE] for cell in row):
-                return -1  # more often part of an id than a separator
-            return (separator in text) + sum((len(row) > 1) + (sum(map(bool, row)) > 1) for row in rows)
-
-        return max("\t;,|", key=score)
 
     def _after_header(self, rows: list[Row], column: str | int | None) -> int:
         """How many rows the title and the header take, or 0 if no header is recognised."""
@@ -250,6 +234,28 @@ def clean(cell: str) -> str:
     """A value without the spaces and invisible marks around it."""
     cell = cell.strip().strip(_INVISIBLE).strip()
     return wrapped[1] if cell[:1] == "=" and (wrapped := _AS_TEXT.fullmatch(cell)) else cell
+
+
+def text_rows(text: str, column: str | int | None, known: Known | None) -> Iterator[Row]:
+    """The lines of a text, split at its separator."""
+    declared = re.match(r'"?sep=(.)"?[,;\t]*[\r\n]', text, re.IGNORECASE)  # a hint meant for Excel
+    separator = declared[1] if declared else _separator(text, column, known)
+    return islice(_rows(text, separator), 1 if declared else 0, None)
+
+
+def _separator(text: str, column: str | int | None, known: Known | None) -> str:
+    lines = [clean(line) for line in text[: 1 << 16].splitlines() if line.strip()][:SAMPLE]
+
+    def score(separator: str) -> int:
+        split = [line for line in lines if separator in line]
+        rows = [list(map(clean, next(csv.reader([line], delimiter=separator)))) for line in split]
+        if known is not None and split and any(known(split)):  # the ids themselves contain it
+            return -1
+        if separator == "|" and not any(_is_heading(cell, column) for row in rows[:_PREAMBLE] for cell in row):
+            return -1  # more often part of an id than a separator
+        return (separator in text) + sum((len(row) > 1) + (sum(map(bool, row)) > 1) for row in rows)
+
+    return max("\t;,|", key=score)
 
 
 def _rows(text: str, separator: str) -> Iterator[Row]:
