@@ -1,6 +1,7 @@
 """Holds a certificate's fields against each other. Each bound's module says what it knows of its own methods."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,12 +20,21 @@ def check_claim(certificate: Statement) -> None:
     _check_epsilon(certificate, bound)
     _check_rows(certificate)
 
-    early = certificate.versions["lightning_unlearn"] == "0.1.0"
+    early = certificate.versions["lightning_unlearn"] == "0.1.0" and "checkpoint_layout" not in certificate.versions
     owners = [other for other in all_bounds().values() if certificate.reference.startswith(other.REFERENCES)]
     # Release 0.1.0 let a user's own method take a shipped name. Its reference, in other words than ours, tells it.
     if _bounds_of(certificate.method) and (owners or not early):
         method: str | None = certificate.method
-        require(not (problem := _misfit(certificate.method, parameters)), problem)
+        if problem := _misfit(certificate.method, parameters):
+            # It also let a subclass of one shipped method take the name of another, which no field tells from an edit.
+            method = next((base for base in bound.METHODS if not _misfit(base, parameters)), None)
+            require(early and method is not None and bound in owners, problem)
+            warnings.warn(
+                f"This certificate names {certificate.method}, but its claim is that of {method}, and is checked as "
+                "such. Release 0.1.0 gave a subclass's own name. `lightning-unlearn history` shows whether it was "
+                "issued so.",
+                stacklevel=3,
+            )
         require(bound in owners or not owners, f"Its reference is not that of the bound {parameters['bound']!r}.")
     else:
         _check_borrowed(parameters, bound)

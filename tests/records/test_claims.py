@@ -17,6 +17,7 @@ SHIPPED = {method for bound in all_bounds().values() for method in bound.METHODS
 EXACT = {"kind": "exact", "epsilon": 0.0, "delta": 0.0}
 EMPIRICAL = {"kind": "empirical", "epsilon": None, "delta": None}
 GONE = object()
+pytestmark = pytest.mark.filterwarnings("ignore:This certificate (counts|names)")
 
 
 def stored(name):
@@ -46,7 +47,7 @@ def test_whatever_was_issued_verifies_with_its_bytes_and_digest():
         assert certificate.to_json() == path.read_text()
         assert certificate.previous in (None, previous) or path.stem == "ferrari-2"
         previous = certificate.digest
-        if not path.stem.startswith(("namesake", "restarted")):
+        if not path.stem.startswith(("namesake", "restarted", "misnamed")):
             current(path.stem).verify()
     assert {stored(name).parameters["bound"] for name in NAMES} == all_bounds().keys()
 
@@ -57,7 +58,7 @@ def test_every_shipped_method_is_listed_by_a_bound():
     assert methods - {"UnlearningCallback"} == SHIPPED
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name.endswith("-1")])
+@pytest.mark.parametrize("name", [name for name in NAMES if name.endswith("-1") and name != "misnamed-1"])
 def test_a_certificate_cannot_be_given_to_another_method_or_called_exact(name):
     certificate = current(name)
     same = {"Newton", "DescentToDelete"} if name == "tolerance-1" else {certificate.method}
@@ -107,12 +108,29 @@ def test_counts_must_add_up(name, counts):
 
 
 def test_only_a_method_that_adopts_may_not_know_its_rows():
-    for name in NAMES:
+    for name in set(NAMES) - {"misnamed-1"}:
         unknown = replace(current(name), num_retained=None)
         if unknown.method in ("Retrain", "NoisyFinetune", "Ferrari", "Erase"):
             unknown.verify()
         else:
             rejected(unknown)
+
+
+def test_more_rows_than_0_1_drew_from_are_pointed_out():
+    raised = replace(stored("private-1"), num_retained=stored("private-1").num_retained + 1)
+    for certificate in (stored("restarted-1"), raised):  # no field tells one from the other
+        with pytest.warns(UserWarning, match="its training drew from"):
+            certificate.verify()
+    rejected(replace(raised, versions=raised.versions | {"checkpoint_layout": "0" * 32}), "are for 48 rows")
+
+
+def test_a_subclass_that_0_1_gave_another_shipped_name_is_checked_as_its_base():
+    certificate = stored("misnamed-1")  # of `class Langevin(PrivateTraining)`
+    with pytest.warns(UserWarning, match="names Langevin, but its claim is that of PrivateTraining"):
+        certificate.verify()
+    rejected(edited(certificate, noise_scale=9.0), "against")
+    rejected(replace(edited(certificate, bound="exact"), method="Ridge", **EXACT))
+    rejected(current("misnamed-1"), "Langevin states")
 
 
 def test_a_chain_on_part_of_the_rows_says_how_many_there_are():

@@ -1,5 +1,6 @@
 """Steps on Poisson batches with each row's gradient clipped: DP-SGD, for all the forgotten rows together."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,3 +61,10 @@ def _check_total(claim: Claim, *, fewer: bool) -> None:
         f"It counts {claim.forgotten:,} rows forgotten and {claim.retained:,} retained, but `normaliser` and "
         f"`sample_rate` are for {rows:,} rows.",
     )
+    if total > rows and "lineage_rows" not in claim.parameters:
+        warnings.warn(
+            f"This certificate counts {total:,} rows, but its training drew from {rows:,}. Release 0.1.0 wrote that "
+            "when training was begun again on part of the rows, and ε does not depend on it. `lightning-unlearn "
+            "history` shows whether `num_retained` is as it was issued.",
+            stacklevel=1,
+        )
