@@ -8,14 +8,22 @@ from lightning.pytorch import Trainer
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.engine.needs import Needs
 from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.records.files import local_path
 from lightning_unlearn.records.history import Facts, History
 from lightning_unlearn.records.lineage import Lineage
 from lightning_unlearn.store.checkpoints import Stamp
 
+_ROOT = Path("checkpoints", "unlearning")
+
 
 def default_root(trainer: Trainer) -> Path:
     """Where lineages without a `dirpath` get their numbered folders."""
-    return Path(trainer.default_root_dir, "checkpoints", "unlearning").absolute()
+    if (root := local_path(trainer.default_root_dir)) is None:
+        raise UnlearningError(
+            f"`default_root_dir` is the URL {trainer.default_root_dir!r}, but the ledger needs file locks. "
+            "Give the callback a `dirpath` on a local or mounted file system. Logs and checkpoints can stay at the URL."
+        )
+    return (root / _ROOT).absolute()
 
 
 def find_lineage(
@@ -28,7 +36,9 @@ def find_lineage(
     if method.given_dirpath is not None:
         return Lineage(method.given_dirpath)
     hints = [checkpoint and Path(checkpoint).parent, stamp and stamp.folder, method.dirpath]
-    folders = [*(Path(hint) for hint in hints if hint), *sorted(default_root(trainer).glob("[0-9]*"))]
+    roots = [local_path(trainer.default_root_dir), Path(trainer.default_root_dir)]  # 0.1 took a URL for a folder's name
+    numbered = [folder for root in roots if root for folder in sorted((root / _ROOT).glob("[0-9]*"))]
+    folders = [*(Path(hint) for hint in hints if hint), *numbered]
     matches: list[tuple[Lineage, Facts]] = []
     unreadable: list[UnlearningError] = []
     for lineage in map(Lineage, dict.fromkeys(folder.resolve() for folder in folders)):

@@ -1,5 +1,6 @@
 """How the processes of a distributed run agree, and fail, together."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from functools import cache
@@ -14,10 +15,41 @@ from lightning_unlearn.errors import UnlearningError
 T = TypeVar("T")
 
 
+_PATIENCE = timedelta(days=30)  # a rank with nothing to do may wait for as long as the others train
+_CONNECTING = timedelta(seconds=60)
+
+
 @cache
-def _patient_group(world: object) -> Any:
-    # A rank with nothing to do may wait for as long as the others train. Gloo still notices a peer that died.
-    return dist.new_group(backend="gloo", timeout=timedelta(days=30))
+def _patient_group(world: object) -> tuple[Any, torch.device]:
+    """A group for long waits, and the device of its tensors. Gloo waits idly, and notices a peer that died."""
+    failures: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(failures, None)  # a late rank must not look like one that gloo cannot reach
+    dist.all_gather_object(failures, _gloo_failure())
+    if not any(failures):
+        return dist.new_group(backend="gloo", timeout=_PATIENCE), torch.device("cpu")
+    problem = (
+        f"The ranks cannot reach each other over gloo: {next(filter(None, failures))}\n"
+        "Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes."
+    )
+    if dist.get_backend() != "nccl":
+        raise UnlearningError(problem)
+    if dist.get_rank() == 0:
+        warnings.warn(f"{problem} Until then they wait in NCCL, which may not notice a rank that died.", stacklevel=1)
+    return dist.new_group(timeout=_PATIENCE), _own_device()
+
+
+def _own_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _gloo_failure() -> str | None:
+    """Gloo takes the address of the host's name, which may be a loopback where NCCL finds the network."""
+    try:
+        group = dist.new_group(backend="gloo", timeout=_CONNECTING)
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=group)
+    except RuntimeError as error:
+        return str(error)
+    return None
 
 
 class Ranks:
@@ -25,7 +57,7 @@ class Ranks:
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
-        self._group = _patient_group(dist.group.WORLD) if size > 1 else None
+        self._group, self._device = _patient_group(dist.group.WORLD) if size > 1 else (None, torch.device("cpu"))
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -45,15 +77,18 @@ class Ranks:
     def broadcast_(self, tensors: Iterable[Tensor], source: int = 0) -> None:
         """Overwrite tensors with one rank's."""
         for tensor in tensors if self.size > 1 else ():
-            copy = tensor.cpu().contiguous()
+            copy = tensor.to(self._device).contiguous()
             if copy.numel():
                 dist.broadcast(copy.view(-1).view(torch.uint8), source, self._group)
                 tensor.copy_(copy)
 
     def sum_(self, tensor: Tensor) -> Tensor:
         """Add up a contiguous tensor over the ranks, in place, on its own device."""
-        if self.size > 1:
-            dist.all_reduce(tensor, group=self._group if tensor.is_cpu else None)
+        if self.size > 1 and tensor.is_cpu:
+            dist.all_reduce(total := tensor.to(self._device), group=self._group)
+            tensor.copy_(total)
+        elif self.size > 1:
+            dist.all_reduce(tensor)
         return tensor
 
     def together(self, work: Callable[[], T]) -> T:

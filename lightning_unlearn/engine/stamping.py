@@ -1,6 +1,7 @@
 """Stamps on the checkpoints that the user's Trainer writes, and the ledger's list of them."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from lightning_unlearn._lightning.signals import checkpoint_in_hand, is_requeue_
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.records.files import local_path
 from lightning_unlearn.records.lineage import Lineage
 from lightning_unlearn.store.checkpoints import STAMP, Stamp, lineage_of
 from lightning_unlearn.store.state import Digests, combine, digest_each
@@ -79,15 +81,18 @@ class Stamper(Watcher):
 
 def record_checkpoint(lineage: Lineage, path: str, weights: dict[str, int]) -> None:
     """Enter one of the user's checkpoints in the ledger."""
-    if "://" in path:
+    if (file := local_path(path)) is None:
         lineage.ledger.record_checkpoint(path, path, weights)
-    elif not lineage.owns(Path(path)):
-        lineage.ledger.record_checkpoint(str(Path(path).absolute()), relative_to(lineage, Path(path)), weights)
+    elif not lineage.owns(file):
+        lineage.ledger.record_checkpoint(str(file.absolute()), relative_to(lineage, file), weights)
 
 
 def relative_to(lineage: Lineage, path: Path) -> str:
     """A path as certificates give it. A link is named itself, and not by its target."""
-    return Path(os.path.relpath(path.parent.resolve() / path.name, lineage.folder.resolve())).as_posix()
+    path = path.parent.resolve() / path.name
+    with suppress(ValueError):  # on Windows, no relative path leads to another drive
+        path = Path(os.path.relpath(path, lineage.folder.resolve()))
+    return path.as_posix()
 
 
 def old_checkpoints(run: Run) -> dict[str, bool]:

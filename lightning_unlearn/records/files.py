@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +11,10 @@ from typing import BinaryIO
 
 PARTIAL = ".partial"
 CACHE_SECONDS = 65.0  # by default, NFS trusts what it knows of a folder for up to a minute
+NEEDS_LOCKS = (
+    "The folder needs a file system with locks: mount it with them (`flock` on Lustre, `lockd` for NFS), or give a "
+    "`dirpath` on another."
+)
 _NO_FOLDER_SYNC = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EBADF, errno.EACCES, errno.EPERM}
 
 
@@ -26,7 +31,13 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    _sync_folder(path.parent)  # the new name must outlast a power cut before the ledger refers to it
+    sync_folder(path.parent)  # the new name must outlast a power cut before the ledger refers to it
+
+
+def local_path(place: str) -> Path | None:
+    """The path that Lightning takes a string for, or `None` for the URL of another file system."""
+    place = re.sub(r"^(file|local):(//)?", "", place)
+    return None if "://" in place else Path(place)
 
 
 def appears(path: Path) -> bool:
@@ -41,7 +52,8 @@ def appears(path: Path) -> bool:
     return True
 
 
-def _sync_folder(path: Path) -> None:
+def sync_folder(path: Path) -> None:
+    """Put a folder's list of names on disk, where the file system can."""
     try:
         folder = os.open(path, os.O_RDONLY)
         try:

@@ -14,7 +14,7 @@ from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records import migration
 from lightning_unlearn.records.certificate import Certificate
 from lightning_unlearn.records.contents import Contents, Entry, Issued, pending_entries, read_facts, read_history
-from lightning_unlearn.records.files import atomic_write
+from lightning_unlearn.records.files import NEEDS_LOCKS, atomic_write, sync_folder
 from lightning_unlearn.records.history import Facts, History
 from lightning_unlearn.records.idsets import NO_IDS, Counts, Ids
 from lightning_unlearn.records.tables import FORMAT_VERSION, Damage, Tables, Unchecked
@@ -53,18 +53,17 @@ class Ledger:
     @contextmanager
     def _connection(self, path: Path) -> Iterator[sqlite3.Connection]:
         try:
+            if not path.is_file():  # SQLite would make one, unless given a URI, which a UNC path does not survive
+                raise Damage("it is missing")
             # SQLite's default rollback journal works on network file systems, where WAL does not.
-            with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True, timeout=60)) as db, db:
+            with closing(sqlite3.connect(path.absolute(), timeout=60)) as db, db:
                 # Replaced values are overwritten, since a method's old state may depend on forgotten rows.
-                db.executescript("PRAGMA synchronous = EXTRA; PRAGMA secure_delete = ON; PRAGMA cell_size_check = ON")
+                db.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON; PRAGMA cell_size_check = ON")
                 yield db
         except Damage as error:
             raise UnlearningError(f"The ledger {self.path} is damaged: {error}. Restore it from a backup.") from error
         except (sqlite3.Error, UnicodeDecodeError, MemoryError) as error:  # a damaged name or length gives the last two
-            raise UnlearningError(
-                f"Cannot use the ledger {self.path}: {error}. Free some space if the disk is full, or restore the "
-                "file from a backup if it is damaged."
-            ) from error
+            raise UnlearningError(f"Cannot use the ledger {self.path}: {error}. {_remedy(error)}") from error
 
     def _is_format_1(self, db: sqlite3.Connection) -> bool:
         (version,) = db.execute("PRAGMA user_version").fetchone()
@@ -96,6 +95,7 @@ class Ledger:
             tables = migration.migrate(db, self.path.parent) if self._is_format_1(db) else Tables.open(db)
             yield tables
             tables.seal()
+        sync_folder(self.path.parent)  # as `synchronous = EXTRA` would, but that fails on a mount without the call
 
     def facts(self) -> Facts:
         """The facts alone, which is quick at any size."""
@@ -199,6 +199,15 @@ class Ledger:
     def covered_by(self, certificate: int) -> Ids:
         """The ids whose digest that certificate carries."""
         return self.contents().covered().get(certificate, NO_IDS)
+
+
+def _remedy(error: Exception) -> str:
+    code = getattr(error, "sqlite_errorname", "")
+    if code.startswith("SQLITE_IOERR") and code.endswith("LOCK"):
+        return NEEDS_LOCKS
+    if code == "SQLITE_BUSY":  # which is also what SQLite makes of "no locks available"
+        return f"Close any program that has it open. If none has, its lock cannot be had. {NEEDS_LOCKS}"
+    return "Free some space if the disk is full, or restore the file from a backup if it is damaged."
 
 
 def _look_up(tables: Unchecked, table: str, key: str) -> Any:

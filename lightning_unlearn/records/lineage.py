@@ -1,5 +1,6 @@
 """The folder of one model lineage: its layout, its lock and its cleaning."""
 
+import errno
 import itertools
 import shutil
 from collections.abc import Iterator
@@ -10,12 +11,13 @@ from filelock import FileLock, Timeout
 
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.copies import Copy, certificate_path, compare, restore
-from lightning_unlearn.records.files import PARTIAL
+from lightning_unlearn.records.files import NEEDS_LOCKS, PARTIAL
 from lightning_unlearn.records.history import History
 from lightning_unlearn.records.ledger import Ledger
 
 # The loader workers of a killed process hold its lock until they notice, which takes them up to 5 seconds.
 LOCK_SECONDS = 10.0
+_NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL}
 
 
 class Lineage:
@@ -69,6 +71,10 @@ class Lineage:
             raise UnlearningError(
                 f"Another process is training or unlearning in {self.folder}. Try again when it has finished."
             ) from None
+        except (OSError, NotImplementedError) as error:
+            if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+                raise
+            raise UnlearningError(f"Cannot lock {self.folder}: {error}. {NEEDS_LOCKS}") from error
         with held:
             yield
 
@@ -77,7 +83,10 @@ class Lineage:
         try:
             if (self.folder / "lock").exists():
                 FileLock(self.folder / "lock").acquire(timeout=0).lock.release()
-        except OSError as error:  # a folder that cannot be written gives no way to tell
+        except (
+            OSError,
+            NotImplementedError,
+        ) as error:  # a folder that cannot be locked gives no way to tell
             return isinstance(error, Timeout)
         return False
 
