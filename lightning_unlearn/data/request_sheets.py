@@ -56,7 +56,7 @@ def workbook_ids(
 def _sheets(content: bytes) -> dict[str, Cells]:
     """Each sheet that holds anything."""
     try:
-        from openpyxl import load_workbook
+        from openpyxl import load_workbook  # type: ignore[import-untyped]
     except ImportError as error:
         raise UnlearningError(
             "A workbook needs `pip install 'lightning-unlearn[xlsx]'`. Or save the file as CSV in UTF-8."

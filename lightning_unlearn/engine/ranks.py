@@ -45,7 +45,7 @@ def _own_device() -> torch.device:
 def _gloo_failure() -> str | None:
     """Gloo takes the address of the host's name, which may be a loopback where NCCL finds the network."""
     try:
-        group = dist.new_group(backend="gloo", timeout=_CONNECTING)
+        group: Any = dist.new_group(backend="gloo", timeout=_CONNECTING)
         dist.all_reduce(torch.zeros(1, device="cpu"), group=group)
     except RuntimeError as error:
         return str(error)
@@ -54,6 +54,8 @@ def _gloo_failure() -> str | None:
 
 class Ranks:
     """The ranks of one Trainer. Every rank must make the same calls in the same order."""
+
+    _group: Any
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
