@@ -7,6 +7,13 @@ from typing import Any
 
 from lightning_unlearn.errors import check_count, check_number
 
+ANCHORS = {
+    "fresh": "a fresh initialisation",
+    "zero": "zero",
+    "initial": "the weights from before the first fit",
+    "supplied": "the supplied anchor",
+}
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -24,6 +31,7 @@ class Claim:
     retained: int | None
     first: bool
     early: bool
+    reference: str
 
     def number(self, name: str, *, allow_zero: bool = False) -> float:
         """A finite parameter above 0."""
@@ -37,6 +45,14 @@ class Claim:
         """The parameter was computed from others, which give `value`."""
         stated = self.number(name, allow_zero=True)
         require(math.isclose(stated, value, rel_tol=1e-9), f"`{name}` is {stated!r}, against {value!r} from {source}.")
+
+    def refers_to(self, opening: str) -> None:
+        """The reference begins so, with the `anchor` for any `{}`."""
+        if "{}" in opening:
+            anchor = self.parameters["anchor"]
+            require(anchor in tuple(ANCHORS), f"There is no anchor {anchor!r}.")
+            opening = opening.format(ANCHORS[anchor])
+        require(self.reference.startswith(opening), f"Its method and parameters call for the reference {opening!r}.")
 
     def kept(self) -> int:
         """The retained rows, for a method that always knows them."""

@@ -41,7 +41,8 @@ def commit(method: Method, algorithm: Algorithm, run: Run, outcome: Outcome, cos
     assumptions = [sentence for sentences in run.ranks.gather(run.assumptions) for sentence in sentences]
 
     def write() -> tuple[Certificate, dict[str, Any]]:
-        old, name = old_checkpoints(run), issued_name(method.name, type(method).__module__, outcome.parameters)
+        old = old_checkpoints(run)
+        name = issued_name(method.name, type(method).__module__, outcome.parameters, outcome.reference)
         purged = [name for name, stamped in old.items() if stamped and method.purge_checkpoints]
         leftovers = [
             *(leftover_name(run, name) for name in old if name not in purged),

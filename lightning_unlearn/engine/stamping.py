@@ -19,7 +19,7 @@ from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.files import local_path
 from lightning_unlearn.records.lineage import Lineage
-from lightning_unlearn.store.checkpoints import STAMP, Stamp, lineage_of
+from lightning_unlearn.store.checkpoints import STAMP, Stamp, check_intact, lineage_of
 from lightning_unlearn.store.state import Digests, combine, digest_each
 
 
@@ -32,8 +32,10 @@ class Stamper(Watcher):
     def loaded(self, checkpoint: dict[str, Any], path: str) -> None:
         """Follow a clean checkpoint to its lineage's folder, wherever that has been moved, and warn of an old one."""
         lineage = Lineage(Path(path).parent)
-        if STAMP in checkpoint and lineage.owns(Path(path)) and lineage.ledger.exists():
-            checkpoint[STAMP]["folder"] = str(lineage.folder)
+        if lineage.owns(Path(path)) and lineage.ledger.exists():
+            check_intact(Path(path))  # Lightning reads it unchecked
+            if STAMP in checkpoint:
+                checkpoint[STAMP]["folder"] = str(lineage.folder)
         if self.trainer.state.fn == TrainerFn.FITTING:  # a fit refuses an old one, and a request mends it
             return
         stamp, held = Stamp.of(checkpoint), Stamp.of(self.trainer.lightning_module)
@@ -45,13 +47,23 @@ class Stamper(Watcher):
             )
             checkpoint.clear()
             checkpoint.update(checkpoint_in_hand(self.trainer), **{STAMP: held and held.as_dict()})
-        elif stamp and (newer or Lineage(Path(stamp.folder)).certificate(stamp.requests + 1).exists()):
+        elif newer or self._overtaken(checkpoint, path):
             if is_requeue_checkpoint(path):
                 raise UnlearningError(
                     f"Under SLURM, Lightning loads {path} unasked, and it is from before a request. Delete it, or "
                     "pass the clean checkpoint as `ckpt_path`."
                 )
             rank_zero_warn("This checkpoint is from before a request. The model carries the forgotten rows again.")
+
+    def _overtaken(self, checkpoint: dict[str, Any], path: str) -> bool:
+        """Whether a later request has a certificate. The folder may have moved, and an adopted model has no stamp."""
+        stamp = Stamp.of(checkpoint)
+        folders = [Path(stamp.folder)] if stamp else []
+        if is_requeue_checkpoint(path):
+            if digest_each(checkpoint["state_dict"]) == digest_each(self.trainer.lightning_module.state_dict()):
+                return False
+            folders += filter(None, (getattr(c, "given_dirpath", None) for c in callbacks_of(self.trainer)))
+        return any(Lineage(folder).certificate(stamp.requests + 1 if stamp else 1).exists() for folder in folders)
 
     def saving(self, checkpoint: dict[str, Any], path: str) -> None:
         """Stamp the checkpoint, and record it before it exists, so that no kill can hide it from `leftovers`."""
@@ -106,6 +118,7 @@ def old_checkpoints(run: Run) -> dict[str, bool]:
     folders = {path.parent for path in paths}
     folders |= {Path(c.dirpath) for c in callbacks_of(run.trainer) if isinstance(c, ModelCheckpoint) and c.dirpath}
     neighbours = {path for folder in folders for path in folder.glob("*.ckpt")}
+    neighbours |= {*Path(run.trainer.default_root_dir).glob("hpc_ckpt_*.ckpt")}
     for path in sorted({*paths, *neighbours}):
         if path.is_file() and not lineage.owns(path):
             owner = lineage_of(path)

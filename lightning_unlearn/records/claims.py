@@ -35,18 +35,24 @@ def check_claim(certificate: Statement) -> None:
                 "issued so.",
                 stacklevel=3,
             )
-        require(bound in owners or not owners, f"Its reference is not that of the bound {parameters['bound']!r}.")
+        require(bound in owners, f"Its reference is not that of the bound {parameters['bound']!r}.")
     else:
         _check_borrowed(parameters, bound)
         method = _written_by(parameters, bound) if bound in owners else None  # as for a subclass
     if method is not None:
         counts = certificate.num_forgotten, certificate.num_retained
-        bound.check(Claim(method, parameters, *counts, first=certificate.previous is None, early=early))
+        bound.check(Claim(method, parameters, *counts, certificate.previous is None, early, certificate.reference))
+        rests = parameters["bound"] == "declared_langevin" or parameters.get("anchor") in ("initial", "supplied")
+        require(
+            bool(certificate.assumptions) or not rests, "Its bound or anchor rests on assumptions, but it lists none."
+        )
 
 
-def issued_name(name: str, module: str, parameters: Mapping[str, Any]) -> str:
+def issued_name(name: str, module: str, parameters: Mapping[str, Any], reference: str) -> str:
     """A method's name on its certificate. A user's class does not get a shipped name for another kind of claim."""
-    usurps = _bounds_of(name) and not module.startswith("lightning_unlearn.") and _misfit(name, parameters)
+    fits = _bounds_of(name) and not _misfit(name, parameters)
+    fits = fits and reference.startswith(find_bound(parameters["bound"]).REFERENCES)
+    usurps = _bounds_of(name) and not module.startswith("lightning_unlearn.") and not fits
     return f"{module}.{name}" if usurps else name
 
 

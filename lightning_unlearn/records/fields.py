@@ -10,6 +10,7 @@ from typing import Any
 
 from lightning_unlearn.accounting.claim import require
 from lightning_unlearn.errors import first_few
+from lightning_unlearn.records.statement import FORMAT_VERSION
 
 Rule = tuple[str, Callable[[Any], object]]
 
@@ -49,6 +50,7 @@ _TYPES: dict[str, Rule] = {
     "parameters": ("a mapping", lambda value: isinstance(value, Mapping)),
 }
 _FORMS: dict[str, Rule] = {
+    "format_version": (str(FORMAT_VERSION), lambda version: version == FORMAT_VERSION),
     "method": ("a name", lambda text: text and text == text.strip() and text.isprintable()),
     "created": ("a time with its zone, in ISO 8601", _is_time),
     "versions": ("given for lightning_unlearn", lambda versions: versions.get("lightning_unlearn")),

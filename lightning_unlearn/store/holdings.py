@@ -31,6 +31,8 @@ def holds_trained(state: Mapping[str, Any], elsewhere: Collection[str], layout: 
     if not missing:
         return True
     layouts = (layout or "").split()
+    if not held:  # whatever an edited `layout` says
+        return False
     trained = [name for name in held if not _of_backbone(name)]
     if "head.log_prior" in {*held, *missing}:  # a LinearProbe
         if any(name.startswith("head.") for name in missing):

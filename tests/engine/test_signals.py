@@ -64,3 +64,15 @@ def test_sigterm_is_no_success():
     trainer, _ = fitted(Retrain(), Signalled())
     Path("signal").write_text(str(int(signal.SIGTERM)))
     assert in_child(trainer.unlearn, [1]) == 128 + signal.SIGTERM
+
+
+@pytest.mark.usefixtures("slurm")
+@pytest.mark.parametrize("adopted", [True, False])
+def test_a_new_job_refuses_an_old_requeue_of_an_adopted_model_or_a_moved_folder(adopted):
+    Path("signal").write_text(str(int(signal.SIGUSR1)))
+    trainer_for(*() if adopted else [Retrain(dirpath="a")]).fit(model := Signalled(), loader())
+    certificate = trainer_for(Retrain(dirpath="a")).unlearn([1], model=model, train_dataloaders=loader())
+    assert certificate.leftovers == ("../hpc_ckpt_1.ckpt",)
+    Path("a").rename("b")
+    with pytest.raises(UnlearningError, match="before a request"):
+        trainer_for(Retrain(dirpath="b")).test(Net.load_from_checkpoint("b/clean-0001.ckpt"), loader())

@@ -193,10 +193,12 @@ def test_a_record_of_a_feature_cannot_pass_for_one_of_rows():
 
 
 def test_a_users_class_keeps_a_shipped_name_only_for_that_methods_claim():
-    assert issued_name("Newton", "mine", {"bound": "exact"}) == "mine.Newton"
-    assert issued_name("Newton", "mine", stored("tolerance-1").parameters) == "Newton"
-    assert issued_name("Erase", "mine", {"bound": "exact"}) == "Erase"
-    assert issued_name("Newton", lu.Newton.__module__, {"bound": "exact"}) == "Newton"
+    assert issued_name("Newton", "mine", {"bound": "exact"}, "") == "mine.Newton"
+    newton = stored("tolerance-1")
+    assert issued_name("Newton", "mine", newton.parameters, newton.reference) == "Newton"
+    assert issued_name("Newton", "mine", newton.parameters, "My own.") == "mine.Newton"
+    assert issued_name("Erase", "mine", {"bound": "exact"}, "") == "Erase"
+    assert issued_name("Newton", lu.Newton.__module__, {"bound": "exact"}, "") == "Newton"
     replace(current("namesake-1"), method="mine.Newton").verify()
 
 
@@ -208,6 +210,7 @@ def test_a_users_class_keeps_a_shipped_name_only_for_that_methods_claim():
         *({"method": text} for text in ("", "Ridge ", "Ridge\u200b")),
         *({name: False} for name in ("epsilon", "delta")),
         {"versions": {}},
+        {"format_version": 7},
         {"versions": {"lightning_unlearn": 2}},
         {"num_forgotten": 2.0},
         {"assumptions": "none"},
@@ -274,3 +277,13 @@ def test_an_unknown_bound_is_named_and_nan_is_not_read():
     rejected(edited(stored("ridge-1"), bound="newer"), "knows no bound named 'newer'")
     with pytest.raises(lu.UnlearningError, match="not a whole certificate"):
         lu.Certificate.from_json(stored("ridge-1").to_json().replace("0.01", "NaN"))
+
+
+def test_the_reference_and_the_assumptions_must_be_those_of_the_method_and_its_anchor():
+    noisy = current("gradient_clipping-1")
+    rejected(replace(noisy, reference="Retraining from scratch, bit for bit."), "reference")
+    rejected(replace(current("ridge-1"), reference="A fresh SISA fit on the retained rows."), "reference")
+    rejected(edited(noisy, anchor="zero"), "reference")
+    rejected(edited(noisy, anchor="the old model"), "no anchor")
+    declared = next(name for name in NAMES if stored(name).parameters["bound"] == "declared_langevin")
+    rejected(replace(current(declared), assumptions=()), "lists none")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_unlearn.accounting.claim import Claim
+from lightning_unlearn.accounting.claim import ANCHORS, Claim
 
 KIND = "exact"
 METHODS = {
@@ -14,13 +14,13 @@ METHODS = {
     "NaiveBayes": ("var_smoothing",),
     "NearestCentroid": (),
 }
-_ANCHORS = ("a fresh initialisation", "zero", "the weights from before the first fit", "the supplied anchor")
-REFERENCES = (
-    *(f"Training from {anchor} on the retained rows alone" for anchor in _ANCHORS),
-    "A fresh SISA fit on the retained rows",
-    "A fresh MergedShards fit on the retained rows",
-    "A fit on the cached features of the retained rows",
-)
+_OPENINGS = {
+    "Retrain": "Training from {} on the retained rows alone",
+    "SISA": "A fresh SISA fit on the retained rows",
+    "MergedShards": "A fresh MergedShards fit on the retained rows",
+    **dict.fromkeys(("Ridge", "NaiveBayes", "NearestCentroid"), "A fit on the cached features of the retained rows"),
+}
+REFERENCES = tuple({text.format(anchor): None for text in _OPENINGS.values() for anchor in ANCHORS.values()})
 
 
 def epsilon(parameters: Mapping[str, Any], delta: float) -> float:
@@ -30,6 +30,7 @@ def epsilon(parameters: Mapping[str, Any], delta: float) -> float:
 
 def check(claim: Claim) -> None:
     """Only `Retrain` can adopt a model whose rows were never counted."""
+    claim.refers_to(_OPENINGS[claim.method])
     if claim.method != "Retrain":
         claim.kept()
     if claim.method in ("SISA", "MergedShards"):

@@ -23,6 +23,7 @@ def epsilon(parameters: Mapping[str, Any], delta: float) -> float:
 
 def check(claim: Claim) -> None:
     """The surviving signal is μ/(2√d), for a whole number d of weights."""
+    claim.refers_to(REFERENCES[0] + "{},")
     mu = _accountant(claim.parameters).mu(noise_scale=claim.number("noise_scale"), steps=claim.count("steps"))
     weights = max(round((mu / (2 * claim.number("surviving_signal"))) ** 2), 1)
     claim.derived("surviving_signal", mu / (2 * math.sqrt(weights)), "the clips and the noise")
