@@ -18,6 +18,7 @@ from lightning_unlearn.mechanisms.noise import describe_generator
 from lightning_unlearn.methods.private.chain import SEEDED, STOPPED, Chain, Snapshot
 from lightning_unlearn.methods.private.checks import check_finite, trainer_steps
 from lightning_unlearn.methods.private.fit import Fit
+from lightning_unlearn.methods.private.lazy import shape_lazy
 from lightning_unlearn.methods.private.row_checks import check_layers
 from lightning_unlearn.methods.private.steering import check_no_stop
 from lightning_unlearn.methods.private.walk import Walk, file_key
@@ -185,6 +186,7 @@ class PrivateChain(Algorithm):
         state = run.ranks.on_zero(lambda: chain.read(run.lineage.state, snapshot, held))
 
         def load() -> None:
+            shape_lazy(run.model, state)
             write_state(run.model, state)
 
         run.ranks.together(load)

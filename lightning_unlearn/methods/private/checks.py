@@ -35,10 +35,11 @@ def untrained_digests(model: LightningModule, digests: Digests) -> dict[str, str
     return {name: text for name, text in digests.each.items() if not (name in tensors and tensors[name].requires_grad)}
 
 
-def check_untouched(before: dict[str, str], digests: Digests) -> None:
+def check_untouched(before: dict[str, str], now: dict[str, str]) -> None:
     """Refuse a model in which training changed what gets no noise."""
-    if moved := [name for name, text in before.items() if digests.each.get(name) != text]:
+    if moved := [name for name, text in before.items() if now.get(name) != text]:
         raise UnlearningError(
             f"Training changed {first_few(moved)}. Only trainable parameters get noise, so a buffer, extra state or a "
-            "frozen parameter could keep a trace of the rows. Keep them constant, and start again from fresh weights."
+            "frozen parameter could keep a trace of the rows. Keep them constant, as `.eval()` does for spectral norm "
+            "and running statistics, and start again from fresh weights."
         )

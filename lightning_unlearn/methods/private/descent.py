@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+from lightning.pytorch.utilities import rank_zero_warn
+from torch.nn.parameter import is_lazy
+
 from lightning_unlearn._lightning.descent import own_optimizer, run_steps
 from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn.accounting.sampled import epoch_steps
@@ -13,6 +16,7 @@ from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.constants import constant_entries
 from lightning_unlearn.methods.private.base import PrivateChain
+from lightning_unlearn.methods.private.batch_norm import batch_norms
 from lightning_unlearn.methods.private.chain import Chain
 from lightning_unlearn.methods.private.private_gradient import ProjectedDescent
 from lightning_unlearn.methods.private.row_checks import check_layers
@@ -42,14 +46,16 @@ class DescentChain(PrivateChain):
         if not isinstance(optimizer, ProjectedDescent):
             raise UnlearningError(f"{self.name} steps by itself, but a callback has put in {type(optimizer).__name__}.")
         _configure(optimizer, run, chain)
+        try:
+            check_attributes(run, _shapes(run))
+        except UnlearningError as refusal:
+            rank_zero_warn(f"Unless training changes that attribute, a request will be refused. {refusal}")
 
     def check_replay(self, run: Run) -> None:
         """Refuse a request whose steps could not be taken, or that would leave a copy of the old weights behind."""
         admit(self, run)
-        shapes: set[object] = {p.shape for p in run.model.parameters() if p.requires_grad and p.ndim > 1}
-        run.ranks.together(lambda: check_attributes(run, shapes))
-        with training_mode(run, ()):
-            check_layers(run.model)
+        run.ranks.together(lambda: check_attributes(run, _shapes(run)))
+        check_layers(run.model)
 
     def replay(self, run: Run, chain: Chain, retained: int, steps: int) -> None:
         """Take exactly that many steps on the retained rows, with fresh batches and noise."""
@@ -62,6 +68,8 @@ class DescentChain(PrivateChain):
             training_mode(run, ()),
             own_optimizer(model, lambda: _configure(ProjectedDescent(model.parameters()), run, chain)),
         ):
+            for layer in batch_norms(model).values():  # as they were in `fit`, where a callback may have seen to it
+                layer.eval()
             try:
                 run_steps(run.trainer, model, run.lineage.scratch, walk.new_loader(steps, groups), walk, groups)
             finally:
@@ -75,6 +83,10 @@ class DescentChain(PrivateChain):
         """Into how many batches a step is cut, so that each is about as large as the loader's."""
         rows = run.counted
         return epoch_steps(max(round(rate * len(rows)), 1), run.ranks.broadcast(rows.batch_size or 1) * run.ranks.size)
+
+
+def _shapes(run: Run) -> set[object]:
+    return {p.shape for p in run.model.parameters() if p.requires_grad and not is_lazy(p) and p.ndim > 1}
 
 
 def _configure(optimizer: ProjectedDescent, run: Run, chain: Chain) -> ProjectedDescent:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from lightning_unlearn.engine.algorithm import Training
 from lightning_unlearn.engine.run import Run
@@ -70,7 +71,7 @@ class Fit(Training):
         chain.finished = False
         chain.cut = self.picked or (chain.cut and trainer.global_step > 0)
         walk.planned = stop - trainer.global_step
-        run.ranks.broadcast_(named_tensors(run.model).values())
+        run.ranks.broadcast_(tensor for tensor in named_tensors(run.model).values() if not is_lazy(tensor))
         run.ranks.together(walk.save)
         walk.join(trainer)
 

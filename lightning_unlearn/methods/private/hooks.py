@@ -1,4 +1,4 @@
-"""The user's hooks that see a batch or its loss, which have no noise. They must not steer the optimizer."""
+"""The user's hooks that see a batch or its loss, which have no noise. They must not steer the optimizer or mix rows."""
 
 import dis
 import inspect
@@ -8,10 +8,12 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
 
 from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.store.objects import leaves
 from lightning_unlearn.store.state import digest
 
 Hook = tuple[object, str]
@@ -30,26 +32,43 @@ def hooks_that_read_rows(trainer: Trainer, model: LightningModule, traces: Colle
 
 @contextmanager
 def optimizer_guarded(trainer: Trainer, hooks: list[Hook], refuse: Callable[[str], None]) -> Iterator[None]:
-    """Call `refuse` with the reason, and raise, if one of these hooks changes the optimizer's settings."""
+    """Call `refuse` with the reason, and raise, if one of these hooks changes the optimizer's settings or the batch."""
 
     def settings() -> str:
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         return digest([[value for name, value in group.items() if name != "params"] for group in groups])
 
     def guarded(name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        before, result = settings(), hook(*args, **kwargs)
-        if settings() != before:
-            refuse(
-                reason := f"`{name}` reads a batch or its loss, which have no noise, and changed the optimizer's "
-                "settings. Return a scheduler from `configure_optimizers`, and let it watch held-out data at most."
+        watched = args if name == "on_train_batch_start" else ()
+        tensors = _tensors(watched)  # held, so that their ids stay their own
+        before, versions, result = settings(), _versions(tensors), hook(*args, **kwargs)
+        if _versions(_tensors(watched)) != versions:
+            reason = (
+                f"`{name}` changes the batch, where it cannot be tested for mixing rows. Do that in "
+                "`on_after_batch_transfer` or `training_step`."
             )
-            raise UnlearningError(reason)
-        return result
+        elif settings() != before:
+            reason = (
+                f"`{name}` reads a batch or its loss, which have no noise, and changed the optimizer's settings. "
+                "Return a scheduler from `configure_optimizers`, and let it watch held-out data at most."
+            )
+        else:
+            return result
+        refuse(reason)
+        raise UnlearningError(reason)
 
     with ExitStack() as stack:
         for holder, name in hooks:
             stack.enter_context(shadowed(holder, **{name: partial(guarded, name, getattr(holder, name))}))
         yield
+
+
+def _tensors(arguments: Any) -> list[Tensor]:
+    return [part for part in leaves(arguments) if isinstance(part, Tensor)]
+
+
+def _versions(tensors: list[Tensor]) -> list[tuple[int, int]]:
+    return [(id(tensor), tensor._version) for tensor in tensors]
 
 
 def _reads_rows(holder: object, name: str, traces: set[str]) -> bool:

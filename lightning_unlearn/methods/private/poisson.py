@@ -51,20 +51,20 @@ class PoissonSampler:
     rank: int = 0
     ranks: int = 1
     epochs: int = 0
-    sizes: deque[int] = field(default_factory=deque)  # of the batches drawn and not yet trained on
+    shares: deque[list[int]] = field(default_factory=deque)  # the batches drawn and not yet trained on
 
     def __len__(self) -> int:
         return self.steps * self.groups
 
     def __iter__(self) -> Iterator[Draw]:
         # Workers draw ahead. With a key for each epoch and batch, how far they got changes no later draw.
-        self.sizes.clear()
+        self.shares.clear()
         for number in range(len(self)):
             group, key = number % self.groups, self.key + f"{self.epochs} {number}".encode()
             drawn = group + self.groups * poisson_draw(key, len(range(group, self.rows, self.groups)), self.rate)
-            share = drawn[self.rank :: self.ranks]
-            self.sizes.append(len(share))
-            draw = Draw(share.tolist() or [0])  # a module cannot take an empty batch; this row's gradient is dropped
+            share = drawn[self.rank :: self.ranks].tolist()
+            self.shares.append(share)
+            draw = Draw(share or [0])  # a module cannot take an empty batch; this row's gradient is dropped
             draw.seed = self.seed(number, "worker")
             yield draw
 
@@ -88,6 +88,7 @@ class PoissonLoader:
     ) -> None:
         self.rows, self.sampler, self._device = rows, sampler, device
         self.size = self._unclaimed = 0
+        self._share: list[int] = []
         self._loader = loader = rows.loader(batch_sampler=sampler, in_order=True, generator=None)
         vars(loader)["dataset"] = ReseedsWorkers(rows.dataset, loader.collate_fn)
         self._holders = [rows.source.dataset, loader.collate_fn, *holders]
@@ -107,11 +108,16 @@ class PoissonLoader:
 
         prepare(0)
         for following, batch in enumerate(self._loader, 1):
-            self.size = self.sampler.sizes.popleft()
+            self._share = self.sampler.shares.popleft()
+            self.size = len(self._share)
             self._unclaimed += 1
             yield batch
             prepare(following)
         self.rest()
+
+    def one_by_one(self) -> Iterator[Any]:
+        """Each row of the batch that was served last, read again and collated as a batch of its own."""
+        return (self._loader.collate_fn(self.rows.dataset.__getitems__([place])) for place in self._share)
 
     def rest(self) -> None:
         """Put the generators back as they were before the batch, which hides how much it drew."""

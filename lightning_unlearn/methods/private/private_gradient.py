@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_unlearn.mechanisms.clipping import clip_
 from lightning_unlearn.mechanisms.constants import constant_entries, held_still
 from lightning_unlearn.mechanisms.noise import GaussianNoise
-from lightning_unlearn.methods.private.row_gradients import RowGradients, add_clipped_
+from lightning_unlearn.methods.private.row_gradients import RowGradients, add_clipped_, gradient_of
 
 
 class PrivateGradient:
@@ -23,7 +23,7 @@ class PrivateGradient:
     """
 
     def __init__(self, module: nn.Module, *, clip: float, noise_multiplier: float, normaliser: float, key: bytes):
-        self.rows = RowGradients(module)
+        self.rows = RowGradients(module, attached=False)  # until the probe knows whether they can serve
         self._clip, self._deviation, self._normaliser = clip, noise_multiplier * clip, normaliser
         self._noise = GaussianNoise(key)
         self.constants = constant_entries(module)
@@ -42,6 +42,11 @@ class PrivateGradient:
     def collect(self, scale: float) -> None:
         """Add the rows of the last backward pass, whose loss held each row's divided by `scale`."""
         add_clipped_(self._totals, self.rows.take(), self._clip, scale)
+
+    def collect_row(self, loss: Tensor) -> None:
+        """Add one row, from the loss of a pass of its own."""
+        found = gradient_of(loss, self.rows.parameters.values())
+        add_clipped_(self._totals, [part if part is None else part[None] for part in found], self._clip, 1.0)
 
     def clear(self) -> None:
         """Drop what was collected."""

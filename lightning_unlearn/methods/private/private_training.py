@@ -4,6 +4,8 @@ import warnings
 from dataclasses import replace
 from typing import Unpack
 
+from lightning.pytorch.utilities import rank_zero_warn
+
 from lightning_unlearn.accounting.sampled import SampledGaussian, capacity
 from lightning_unlearn.accounting.search import rounded_up
 from lightning_unlearn.accounting.stretches import forgotten_in, head
@@ -68,6 +70,12 @@ class PrivateTraining(UnlearningCallback, PrivateChain):
             raise UnlearningError(f"Training began with grad_clip={chain.sampling.grad_clip:g}, which stays fixed.")
 
     def foresee(self, run: Run, chain: Chain, end: int) -> None:
+        largest = int(run.history.counts.max())
+        if not chain.steps and largest > self.max_forget:
+            rank_zero_warn(
+                f"An id has {largest:,} rows, and the noise covers `max_forget={self.max_forget}` rows in all, so a "
+                "request for it would be refused at this epsilon. Raise `max_forget` to the rows of all expected ids."
+            )
         if end > chain.settings["calibrated"]:
             rows = self._capacity(chain, max(end + chain.idle, chain.owed))
             warnings.warn(

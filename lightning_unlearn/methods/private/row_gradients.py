@@ -1,25 +1,31 @@
-"""Each row's gradient through Opacus, and their clipped sum."""
+"""Each row's gradient, by Opacus's rules or from a pass of its own, and their clipped sum."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from opacus.grad_sample import GradSampleHooks
+from opacus.grad_sample import GradSampleModule
 from opacus.grad_sample.functorch import ft_compute_per_sample_gradient, prepare_layer
 from opacus.layers import DPGRU, DPLSTM, DPRNN
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.hooks import RemovableHandle
 
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.clipping import clip_factor, working_device
+from lightning_unlearn.store.state import derived_weights
 
 # Squares are summed in the gradient's own type over one block, and in float64 across blocks. At worst, a float32 sum
 # of 2¹¹ squares gives a norm that is short by 2⁻¹⁴, and the clip leaves twice that for each of two factors.
 _BLOCK = 1 << 11
 _MARGIN = 1 - 2.0**-12
 _UNDERFLOW = 1e-15
+
+
+class NeedsOwnPass(UnlearningError):
+    """One pass over a batch does not give each row's gradient, but a pass for each row may."""
 
 
 class Outer(NamedTuple):
@@ -37,12 +43,32 @@ def dense(rows: ByRow) -> Tensor:
     return rows.left[:, :, None] * rows.right[:, None] if isinstance(rows, Outer) else rows
 
 
+def gradient_of(loss: Tensor, parameters: Iterable[Tensor]) -> list[Tensor | None]:
+    """Taken out of their `.grad`, which must be empty. Reentrant checkpointing rules out `torch.autograd.grad`."""
+    loss.backward()
+    found = []
+    for parameter in parameters:
+        found.append(None if parameter.grad is None else parameter.grad.to_dense())
+        parameter.grad = None
+    return found
+
+
+def why_no_rule(module: nn.Module) -> str | None:
+    """A layer for which Opacus would be wrong, or would run a copy of much of the model, if there is one."""
+    for name, layer in trained_layers(module):
+        whole = type(layer) not in GradSampleModule.GRAD_SAMPLERS and next(layer.children(), None) is not None
+        stateful = next(layer.buffers(), None) is not None or derived_weights(layer)
+        if whole or stateful or isinstance(layer, nn.RNNBase) or getattr(layer, "padding_mode", "zeros") != "zeros":
+            return f"Opacus has no rule for {name!r} ({type(layer).__name__})."
+    return None
+
+
 def trained_layers(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """The layers that own a trainable parameter. Opacus takes one that it has no rule for as a whole."""
     owns = any(parameter.requires_grad for parameter in module.parameters(recurse=False))
     if owns and type(module) not in (DPRNN, DPLSTM, DPGRU):  # these only lend their cells' parameters a name
         yield name, module
-        if type(module) not in GradSampleHooks.GRAD_SAMPLERS:
+        if type(module) not in GradSampleModule.GRAD_SAMPLERS:
             return
     for child_name, child in module.named_children():
         yield from trained_layers(child, f"{name}.{child_name}".lstrip("."))
@@ -55,20 +81,27 @@ class RowGradients:
     These listen on each layer's output tensor.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, *, attached: bool = True) -> None:
         self.parameters = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
         self._layers = {layer: name for name, layer in trained_layers(module)}
         self._found: dict[Tensor, ByRow] = {}
         self._rows = 0
+        self._handles: list[RemovableHandle] = []
+        if attached:
+            self.attach()
+
+    def attach(self) -> None:
+        """Begin to listen."""
         for layer in self._layers:
-            if type(layer) not in GradSampleHooks.GRAD_SAMPLERS:
+            if type(layer) not in GradSampleModule.GRAD_SAMPLERS:
                 prepare_layer(layer)
         self._handles = [layer.register_forward_hook(self._listen) for layer in self._layers]
 
     def remove(self) -> None:
         """Leave the module as it was."""
-        for handle, layer in zip(self._handles, self._layers, strict=True):
+        for handle in self._handles:
             handle.remove()
+        for layer in self._layers:
             vars(layer).pop("ft_compute_sample_grad", None)
 
     def expect(self, rows: int) -> None:
@@ -84,30 +117,30 @@ class RowGradients:
     def _listen(self, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
         if not (self._rows and isinstance(output, Tensor) and output.requires_grad):
             return output
+        tensors = [value.detach() for value in inputs if isinstance(value, Tensor)]
+        if type(layer) is nn.Embedding and output.shape[:-2] == (1,):
+            # Positions that all rows share. Broadcasting them would add up the rows' gradients.
+            output, tensors = output.expand(self._rows, -1, -1), [value.expand(self._rows, -1) for value in tensors]
         if output._base is not None:  # changing a view in place would drop its hook
             output = output.clone()
-        tensors = [value.detach() for value in inputs if isinstance(value, Tensor)]
         output.register_hook(partial(self._collect, layer, tensors))
         return output
 
     @torch.no_grad()
     def _collect(self, layer: nn.Module, inputs: list[Tensor], backprops: Tensor) -> None:
-        if len(backprops) != self._rows:
-            raise UnlearningError(
+        if not self._rows:
+            return
+        if backprops.shape[:1] != (self._rows,):
+            raise NeedsOwnPass(
                 f"The layer {self._layers[layer]!r} put out a tensor of shape {tuple(backprops.shape)} for a batch of "
-                f"{self._rows} rows, so its gradient cannot be clipped row by row. Keep the batch as the first "
-                "dimension of every trainable layer's input, and expand shared inputs, such as positions, to it."
+                f"{self._rows} rows, so its first dimension is not the batch."
             )
         try:
             by_row = _by_row(layer, inputs, backprops)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError, AttributeError, IndexError) as error:
-            raise UnlearningError(
-                f"Opacus failed on the per-row gradient of {self._layers[layer]!r} ({type(layer).__name__}). Replace "
-                "or freeze it, or move its own parameters into a small layer that takes one positional tensor and has "
-                f"no dropout. The error was: {error}"
-            ) from error
+            raise NeedsOwnPass(f"Opacus failed on {self._layers[layer]!r} ({type(layer).__name__}): {error}") from error
         for parameter, rows in by_row.items():
             self._found[parameter] = dense(self._found[parameter]) + dense(rows) if parameter in self._found else rows
 
@@ -118,7 +151,7 @@ def _by_row(layer: nn.Module, inputs: list[Tensor], backprops: Tensor) -> dict[T
         return {layer.weight: Outer(left, right), layer.bias: left}
     if type(layer) is nn.EmbeddingBag:
         return {layer.weight: _bags_by_row(layer, backprops, *inputs)}
-    rule = GradSampleHooks.GRAD_SAMPLERS.get(type(layer), ft_compute_per_sample_gradient)
+    rule = GradSampleModule.GRAD_SAMPLERS.get(type(layer), ft_compute_per_sample_gradient)
     # Autocast may have run the layer in another type than that of its inputs.
     inputs = [value.to(backprops.dtype) if value.is_floating_point() else value for value in inputs]
     inputs = [value.contiguous() for value in inputs]  # Opacus's convolutions misread `channels_last`

@@ -1,33 +1,41 @@
 """Runs a module's own `training_step` on a few rows, to see that it keeps them apart."""
 
-import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_unlearn._lightning.probes import batch_on_device
-from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.engine.attributes import Watch
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.mechanisms.constants import held_still
+from lightning_unlearn.mechanisms.seeding import derive_seed
+from lightning_unlearn.methods.private.checks import check_untouched
 from lightning_unlearn.methods.private.draws import drawing_from, generators_of
 from lightning_unlearn.methods.private.hooks import Hook, hooks_that_read_rows
-from lightning_unlearn.methods.private.row_checks import check_layers, check_rows_apart
-from lightning_unlearn.methods.private.row_gradients import RowGradients
+from lightning_unlearn.methods.private.rehearsal import batch_loss, rehearsal
+from lightning_unlearn.methods.private.row_checks import (
+    Coupled,
+    check_layers,
+    check_mean_of_rows,
+    check_other_batches,
+    check_rows_apart,
+)
+from lightning_unlearn.methods.private.row_gradients import NeedsOwnPass, RowGradients, why_no_rule
 from lightning_unlearn.store.attributes import Attributes, Kept, figures_in, write_attributes
 from lightning_unlearn.store.objects import leaves
-from lightning_unlearn.store.state import Bindings, digest, digest_each
+from lightning_unlearn.store.state import digest, digest_each
 
 _SAMPLE = 8
+_TRIALS = 32  # seeds and batch numbers; a step that mixes one batch in ten is found 97 times in 100
 _CANDIDATES = 64  # among which the sample takes the shortest row and the longest
 _NOISE = 0.25  # of a layer's output, for inputs of size 1: above the tolerance of 16 bits, and short of saturating
 
@@ -41,6 +49,7 @@ class Probe:
         logged: The names that `training_step` would log.
         updated: The names of the torchmetrics objects that it updates.
         hooks: The user's hooks that read the rows.
+        own_passes: Each row needs a forward and a backward pass of its own.
     """
 
     def __init__(self, trainer: Trainer, model: LightningModule, rows: Rows, gradients: RowGradients) -> None:
@@ -49,39 +58,12 @@ class Probe:
         self.hooks: list[Hook] = []
         self._holders = [rows.source.dataset, rows.source.collate_fn, model, vars(trainer)["datamodule"]]
         self._generators, self._watch = generators_of(self._holders), Watch(model)
-        self._takes_index = len(inspect.signature(model.training_step).parameters) > 1
+        self.own_passes, self._size = False, rows.batch_size or 1
         with self._seeded(0):
             self._count, self._collate = _sample(rows)
 
-    def check(self, constants: Mapping[nn.Parameter, int]) -> None:
-        """Before the first step: at the weights in hand, and with noise on them."""
-        self._check_writes()
-        self.check_memory()
-        self._check_apart()
-        self.check_with_noise(constants)
-
-    def check_again(self, constants: Mapping[nn.Parameter, int]) -> None:
-        """After some steps, when the module may have begun to mix its rows."""
-        self._generators = generators_of(self._holders)
-        self._check_writes()
-        self.check_memory()
-        try:
-            self._check_apart()
-        except UnlearningError:  # a well-fitted row's gradient is mostly rounding, so this alone must not cost the fit
-            self.check_with_noise(constants)
-
-    def check_with_noise(self, constants: Mapping[nn.Parameter, int]) -> None:
-        """With noise on all but the `constants`. Layers, gates and biases that start at zero hide what they couple."""
-        source = torch.Generator().manual_seed(0)
-        with self._rehearsal():
-            with held_still(constants):
-                for parameter in self._gradients.parameters.values():
-                    inputs = parameter.shape[1:].numel()
-                    noise = torch.randn(parameter.shape, generator=source) * _NOISE / max(inputs, 1) ** 0.5
-                    parameter.detach().add_(noise.to(parameter))
-            self._check_apart()
-
-    def _check_writes(self) -> None:
+    def check_state(self) -> None:
+        """`training_step` may neither write to the weights from its rows, nor read what earlier rows left."""
         check_layers(self._model)
         one, other = (self._written([row % self._count for row in pair]) for pair in ((0, 1), (-2, -1)))
         if written := [name for name, text in one.items() if other.get(name) != text]:
@@ -89,6 +71,72 @@ class Probe:
                 f"`training_step` writes to {first_few(written)} from its batch, as a data-dependent initialisation or "
                 "a moving codebook does. That has no clip and no noise. Let only the optimizer learn from the rows."
             )
+        self.check_memory()
+
+    def check_gradients(self, constants: Mapping[nn.Parameter, int]) -> None:
+        """Before the first step, at the weights in hand and with noise on them: find the way to each row's gradient."""
+        self._check_buffers()
+        reason: Exception | str | None = why_no_rule(self._model)
+        if reason is None:
+            try:
+                self._gradients.attach()
+                self._check_apart(0)
+                return self.check_with_noise(constants, _TRIALS)
+            except (NeedsOwnPass, RuntimeError) as error:  # one that is the module's own will come again below
+                if isinstance(error, UnlearningError) and not isinstance(error, NeedsOwnPass):
+                    raise
+                reason = error.with_traceback(None)
+        self._gradients.expect(0)
+        self._gradients.remove()
+        suspected = isinstance(reason, Coupled)
+        try:
+            cleared = all([self._is_mean(), self._is_mean(constants)])
+        except UnlearningError:
+            if not suspected:
+                raise
+            cleared = False
+        if suspected and not cleared:
+            raise UnlearningError(str(reason))
+        self.own_passes = True
+        cause = "Its layers do not keep the batch's order." if suspected else reason
+        rank_zero_info(f"Each row of this model gets a pass of its own, which is slower. {cause}")
+
+    def check_again(self, constants: Mapping[nn.Parameter, int]) -> None:
+        """After some steps, when the module may have begun to mix its rows."""
+        self._generators = generators_of(self._holders)
+        self.check_state()
+        if self.own_passes:
+            return
+        try:
+            self._check_apart(_TRIALS // 4)
+        except UnlearningError:  # a well-fitted row's gradient is mostly rounding, so this alone must not cost the fit
+            self.check_with_noise(constants, _TRIALS // 4)
+
+    def check_with_noise(self, constants: Mapping[nn.Parameter, int], trials: int = 0) -> None:
+        """With noise on all but the `constants`. Layers, gates and biases that start at zero hide what they couple."""
+        with self._rehearsal():
+            self._add_noise(constants)
+            self._check_apart(trials)
+
+    def _add_noise(self, constants: Mapping[nn.Parameter, int]) -> None:
+        source = torch.Generator().manual_seed(0)
+        with held_still(constants):
+            for parameter in self._gradients.parameters.values():
+                inputs = parameter.shape[1:].numel()
+                noise = torch.randn(parameter.shape, generator=source) * _NOISE / max(inputs, 1) ** 0.5
+                parameter.detach().add_(noise.to(parameter))
+
+    def _is_mean(self, noise_but_on: Mapping[nn.Parameter, int] | None = None) -> bool:
+        with self._rehearsal():
+            if noise_but_on is not None:
+                self._add_noise(noise_but_on)
+            return check_mean_of_rows(self._model, self._loss, self._count, _tolerance(self._trainer))
+
+    def _check_buffers(self) -> None:
+        before = digest_each(dict(self._model.named_buffers()))
+        with self._rehearsal():
+            self._loss([0, 1 % self._count], 0)
+            check_untouched(before, digest_each(dict(self._model.named_buffers())))
 
     def check_memory(self) -> None:
         """A row's loss may depend neither on the batch before, nor on what the steps so far have left."""
@@ -119,23 +167,24 @@ class Probe:
                 "any schedule from `self.global_step`."
             )
 
-    def _check_apart(self) -> None:
+    def _check_apart(self, trials: int) -> None:
+        model, gradients, count, tolerance = self._model, self._gradients, self._count, _tolerance(self._trainer)
+
+        def numbered(picked: Sequence[int], trial: int) -> Tensor:
+            return self._loss(picked, trial, index=trial)
+
         with self._rehearsal():
-            check_rows_apart(self._model, self._gradients, self._loss, self._count, _tolerance(self._trainer))
+            check_rows_apart(model, gradients, self._loss, count, tolerance)
+            if trials:
+                check_other_batches(model, gradients, numbered, count, tolerance, size=self._size, trials=trials)
 
     def _seeded(self, seed: int) -> AbstractContextManager[None]:
-        return drawing_from(seed, self._generators, self._trainer.strategy.root_device)
+        # NumPy is seeded from the upper bits, which all small numbers share.
+        return drawing_from(derive_seed(seed), self._generators, self._trainer.strategy.root_device)
 
-    def _loss(self, picked: Sequence[int], seed: int) -> Tensor:
-        model, trainer = self._model, self._trainer
+    def _loss(self, picked: Sequence[int], seed: int, index: int = 0) -> Tensor:
         with self._seeded(seed):
-            batch = batch_on_device(trainer, self._collate(picked))
-            with trainer.precision_plugin.train_step_context():
-                output = model.training_step(batch, 0) if self._takes_index else model.training_step(batch)
-        value = output.get("loss") if isinstance(output, Mapping) else output
-        if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
-            raise UnlearningError(f"`training_step` must return the mean loss of its batch, but gave {value!r:.80}.")
-        return value
+            return batch_loss(self._trainer, self._model, self._collate(picked), index)
 
     def _written(self, picked: Sequence[int]) -> dict[str, str]:
         with self._rehearsal():
@@ -151,19 +200,9 @@ class Probe:
     @contextmanager
     def _rehearsal(self) -> Iterator[None]:
         """Undo what `training_step` does, and note what it would log."""
-        model, trainer = self._model, self._trainer
-        weights = {tensor: tensor.detach().clone() for tensor in self._gradients.parameters.values()}
-        metrics = {name: module for name, module in model.named_modules() if isinstance(module, Metric)}
+        metrics = {name: module for name, module in self._model.named_modules() if isinstance(module, Metric)}
         counts = {name: metric.update_count for name, metric in metrics.items()}
-        with ExitStack() as stack:
-            stack.callback(model.zero_grad)
-            stack.callback(lambda: [tensor.detach().copy_(values) for tensor, values in weights.items()])
-            stack.callback(Watch(model).undo)
-            stack.callback(Bindings(model).restore)
-            for group in self._groups():
-                stack.callback(group.update, dict(group))
-            stack.enter_context(shadowed(trainer, should_stop=trainer.should_stop))
-            stack.enter_context(shadowed(model, log=lambda name, *_, **__: self.logged.add(name)))
+        with rehearsal(self._trainer, self._model, self.logged):
             yield
             self.updated |= {name for name, metric in metrics.items() if metric.update_count != counts[name]}
 

@@ -9,13 +9,19 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn.engine.ranks import Ranks
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.constants import held_still
+from lightning_unlearn.methods.private.batch_norm import batch_statistics_refused
 from lightning_unlearn.methods.private.hooks import optimizer_guarded
+from lightning_unlearn.methods.private.lazy import initialise_lazy
+from lightning_unlearn.methods.private.means import is_uneven
 from lightning_unlearn.methods.private.poisson import PoissonLoader
 from lightning_unlearn.methods.private.private_gradient import PrivateGradient
+from lightning_unlearn.methods.private.rehearsal import batch_loss, rehearsal
 from lightning_unlearn.methods.private.row_probe import Probe
+from lightning_unlearn.store.state import named_tensors
 
 _PROBED_STEPS = {4**power for power in range(2, 16)}  # the probe runs again before these, and the last
 
@@ -50,16 +56,17 @@ class PrivateSteps(Callback):
         self._gradient: PrivateGradient | None = None
         self._covered: set[torch.Tensor] = set()
         self._batches = 0  # since the last step
-        self._reported = 0
-        self._collected = False
+        self._reported = self._index = 0
+        self._collected = self._probed = self._own_passes = False
         self._batch, self._guards = ExitStack(), ExitStack()
         self._first_step: int | None = None
+        self._seed = torch.initial_seed()  # the user's: during a batch it is a secret one
 
     def before_steps(self) -> None:
         """The first batch is about to be read."""
 
     def after_probe(self) -> None:
-        """The module has passed its first test, and no step has been taken."""
+        """The probe has seen what `training_step` logs, and no step has been taken."""
 
     def after_step(self) -> None:
         """The weights have moved."""
@@ -107,11 +114,11 @@ class PrivateSteps(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._gradient is None:  # as late as this, the module has set up what its `training_step` needs
             self._attach(trainer, pl_module)
-        elif not self._batches and (self.steps + 1 == self.planned or self.steps + 1 in _PROBED_STEPS):
-            self.check_late(lambda: self.probe.check_again(self._open.constants))
-        elif not self._batches and self.steps == 1 and self.probe.hooks:
-            self.check_late(self.probe.check_memory)
         self._batch.enter_context(held_still(self._open.constants))  # against weight decay, and the module's own writes
+        # Lightning calls the strategy's hook after the callbacks' and the module's, which may set the layers' modes.
+        ready = partial(self._ready, pl_module, trainer.strategy.on_train_batch_start)
+        self._batch.enter_context(shadowed(trainer.strategy, on_train_batch_start=ready))
+        self._index = batch_idx
         self._batches += 1
         self._collected = False
         if not self.loader.claim():
@@ -124,13 +131,37 @@ class PrivateSteps(Callback):
                 "The number of batches in a step has changed, and with it each row's chance to be drawn. Keep "
                 "`accumulate_grad_batches` constant, and let the optimizer step when Lightning asks."
             )
+
+    def _ready(self, model: LightningModule, hook: Callable[..., None], *args: Any) -> None:
+        hook(*args)
+        if not self._probed:
+            self._guards.enter_context(batch_statistics_refused(model))
+            self._ranks.together(lambda: self.probe.check_gradients(self._open.constants))
+            self._probed = True
+        elif self._batches == 1 and self._probe_is_due(model.current_epoch):
+            self.check_late(lambda: self.probe.check_again(self._open.constants))
+        elif self._batches == 1 and self.steps == 1 and self.probe.hooks:
+            self.check_late(self.probe.check_memory)
         self._open.rows.expect(self.loader.size)
 
+    def _probe_is_due(self, epoch: int) -> bool:
+        """Also as epochs 1, 2, 4 and so on begin, since schedules switch mixup on and off by the epoch."""
+        begins = not self._index and not epoch & (epoch - 1)
+        return begins or self.steps + 1 == self.planned or self.steps + 1 in _PROBED_STEPS
+
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        self._own_passes = self.probe.own_passes or is_uneven(loss, max(self.loader.size, 1))
         self._open.rows.expect(self.loader.size)  # drops any backward pass that `training_step` took by itself
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._open.collect(scale=self.loader.size * trainer.accumulate_grad_batches)
+        if self._own_passes:  # the batch's pass has served the user's logs, metrics and hooks
+            self._open.rows.expect(0)
+            with rehearsal(trainer, pl_module, set()) as undo:
+                for row in self.loader.one_by_one():
+                    self._open.collect_row(batch_loss(trainer, pl_module, row, self._index))
+                    undo()  # or the next row's gradient could depend on this one
+        else:
+            self._open.collect(scale=self.loader.size * trainer.accumulate_grad_batches)
         self._collected = True
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
@@ -146,6 +177,9 @@ class PrivateSteps(Callback):
                     "Its gradient has no clip and no noise. Decide what is trainable before `fit`."
                 )
         self._open.release(self._ranks.sum_)
+        if isinstance(optimizer, torch.optim.SparseAdam):  # the noise is in all rows of a table, so it steps them all
+            for tensor in self._covered:
+                tensor.grad = None if tensor.grad is None else tensor.grad.to_sparse(1)
         self._batches = 0
         self.steps += 1
 
@@ -176,7 +210,9 @@ class PrivateSteps(Callback):
         self.release_model()
 
     def _attach(self, trainer: Trainer, model: LightningModule) -> None:
-        sampling = self._sampling
+        if self._ranks.together(lambda: initialise_lazy(trainer, model, self.loader.rows, self._seed)):
+            self._ranks.broadcast_(named_tensors(model).values())
+        sampling, self._probed = self._sampling, False
         self._gradient = gradient = PrivateGradient(
             model,
             clip=sampling.grad_clip,
@@ -190,7 +226,7 @@ class PrivateSteps(Callback):
 
         def probe() -> None:
             self.probe = Probe(trainer, model, self.loader.rows, gradient.rows)
-            self.probe.check(gradient.constants)
+            self.probe.check_state()
             self.after_probe()
 
         self._ranks.together(probe)

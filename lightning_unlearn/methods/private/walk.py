@@ -110,7 +110,6 @@ class Walk(PrivateSteps):
         self._begun = True
 
     def after_probe(self) -> None:
-        self.chain.probed = True
         self.steering.logged, self.steering.updated = self.probe.logged, self.probe.updated
         if self._durable:
             self.steering.check()
@@ -139,6 +138,7 @@ class Walk(PrivateSteps):
             self.record(snapshot=True)
 
     def after_step(self) -> None:
+        self.chain.probed = True
         marked = self._marked(self.origin + self.steps)
         if marked or self.steps == 1:  # a buffer that takes in the rows is found at once
             self.run.ranks.together(lambda: self.record(snapshot=marked))
@@ -149,7 +149,7 @@ class Walk(PrivateSteps):
         chain.move_to(max(chain.steps, self.origin + self.steps), self._eligible)
         try:
             digests = Digests.of(run.model)
-            check_untouched(self._untrained, digests)
+            check_untouched(self._untrained, digests.each)
             check_finite(run.model)
             if chain.known.get(digests.weights) != 0:  # a warm-up's first step may leave the weights untrained
                 chain.known[digests.weights] = chain.steps

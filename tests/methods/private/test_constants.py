@@ -108,7 +108,7 @@ class MixesLater(Classifier):
 
 class Skips(Classifier):
     def training_step(self, batch, batch_idx):
-        return None if batch_idx == 3 else super().training_step(batch, batch_idx)
+        return None if self.global_step == 3 else super().training_step(batch, batch_idx)
 
 
 @pytest.mark.filterwarnings("ignore:`training_step` returned `None`")

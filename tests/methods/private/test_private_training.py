@@ -116,7 +116,8 @@ def test_requests_are_free_until_the_budget_is_spent():
 
 
 def test_rows_that_share_an_id_all_count():
-    _, trainer = fitted(method=private(max_forget=3, ids=[f"person {row // 4}" for row in range(ROWS)]))
+    with pytest.warns(UserWarning, match="An id has 4 rows.*Raise `max_forget`"):
+        _, trainer = fitted(method=private(max_forget=3, ids=[f"person {row // 4}" for row in range(ROWS)]))
     with pytest.raises(UnlearningError, match="4 rows are forgotten"):
         trainer.unlearn(["person 2"])
 

@@ -157,7 +157,7 @@ def contrastive(outputs, labels):
         (lambda x, y: F.cross_entropy(x, y, torch.tensor([1.0, 1, 9]), reduction="none").mean(), None),
         (partial(F.cross_entropy, weight=torch.tensor([1.0, 1.0, 1.1])), "other rows"),
         (lambda x, y: nn.CrossEntropyLoss(torch.tensor([1.0, 1, 9]))(x, y % 2), "other rows"),  # a rare class
-        (partial(F.cross_entropy, ignore_index=1), "other rows"),
+        (partial(F.cross_entropy, ignore_index=1), "ignore_index"),
         (mixup, "other rows"),
         (contrastive, "other rows"),
         (lambda x, y: F.cross_entropy(x - x.mean(0), y), "other rows"),
@@ -178,20 +178,13 @@ def test_coupled_losses_are_refused_and_random_ones_are_not(random, loss, messag
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3, affine=False)), "GroupNorm"),
-        (nn.Sequential(nn.LSTM(6, 3), nn.MultiheadAttention(3, 1)), "(?s)LSTM.*MultiheadAttention"),
         (nn.Embedding(6, 3, max_norm=1.0), "max_norm"),
-        (nn.Conv1d(8, 3, 3, padding=1, padding_mode="reflect"), "padding_mode"),
         (nn.Linear(6, 3).bfloat16(), "float32"),
         (nn.Linear(6, 3).requires_grad_(False), "no trainable"),
         (Net(lambda m, x: F.linear(x, m.out.weight), out=nn.Linear(6, 3)), "do not add up"),
         (Net(lambda m, x: m.out(x.repeat(2, 1))[: len(x)], out=nn.Linear(6, 3)), "first dimension"),
     ],
 )
-def test_models_that_cannot_be_clipped_are_refused(model, message):
+def test_models_that_one_pass_cannot_clip_are_found(model, message):
     with pytest.raises(UnlearningError, match=message):
         check(model, floats(6))
-
-
-def test_a_frozen_batch_norm_in_eval_mode_is_accepted():
-    check(nn.Sequential(nn.BatchNorm1d(6).requires_grad_(False).eval(), nn.Linear(6, 3)), floats(6))

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Subset
 
 from lightning_unlearn import Langevin, PrivateTraining, UnlearningError
 from tests.methods.private.problems import BUDGET, ROWS, At, Classifier, flat, loader, stop
-from tests.methods.private.test_row_gradients import Net, Scale, check, floats
+from tests.methods.private.test_row_gradients import Net, check
 from tests.support import trainer_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no `val_dataloader`", "ignore:Be aware that when using")
@@ -126,29 +126,6 @@ def test_an_embedding_may_have_a_padding_index():
     torch.manual_seed(0)
     model = Net(lambda m, x: m.out(m.embed(x).mean(1)), embed=nn.Embedding(3, 6, padding_idx=0), out=nn.Linear(6, 3))
     check(model, torch.randint(3, (8, 7)))  # which compares the rows' gradients with autograd's
-
-
-class Noisy(Scale):
-    def forward(self, inputs):
-        return F.dropout(super().forward(inputs))
-
-
-class Masked(Scale):
-    def forward(self, inputs, mask):
-        return super().forward(inputs)
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        lambda: Net(lambda m, x: m.odd(x), odd=Noisy()),
-        lambda: Net(lambda m, x: m.odd(x, None), odd=Masked()),
-        lambda: Net(lambda m, x: m.odd(x), odd=nn.LayerNorm(6, bias=False)),
-    ],
-)
-def test_a_layer_that_opacus_fails_on_is_named(model):
-    with pytest.raises(UnlearningError, match=r"'layers\.odd'.*small layer"):
-        check(model(), floats(6))
 
 
 @pytest.mark.parametrize("swap", [lambda batches: [*batches], lambda batches: loader()], ids=["prefetched", "other"])
