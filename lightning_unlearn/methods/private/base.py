@@ -212,7 +212,7 @@ class PrivateChain(Algorithm):
         run.ranks.together(lambda: check_finite(run.model))
         digests, folder = Digests.of(run.model), run.lineage.state
         if (chain.snapshots[-1].step, chain.snapshots[-1].digest) != (chain.steps, digests.model):
-            run.ranks.together(lambda: chain.keep(folder, run.model, digests, write=run.ranks.rank == 0))
+            run.ranks.together(lambda: chain.keep(run.lineage, run.model, digests, write=run.ranks.rank == 0))
         chain.snapshots = self.worth_keeping(chain)
         chain.know_only(digests.weights)
         run.assumptions += [_ALONE, *chain.assumptions]

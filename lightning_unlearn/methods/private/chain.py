@@ -11,7 +11,9 @@ from torch import nn
 from lightning_unlearn.accounting.stretches import Stretches, as_stretches, head, length
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.methods.private.steps import Sampling
+from lightning_unlearn.records.lineage import Lineage
 from lightning_unlearn.store import checkpoints
+from lightning_unlearn.store.frozen import frozen_digests, stow
 from lightning_unlearn.store.state import Digests, named_state
 
 FORMAT_VERSION = 2
@@ -152,7 +154,7 @@ class Chain:
         """Put a sentence on every later certificate."""
         self.assumptions += [sentence] if sentence not in self.assumptions else []
 
-    def keep(self, folder: Path, model: nn.Module, digests: Digests, *, write: bool) -> None:
+    def keep(self, lineage: Lineage, model: nn.Module, digests: Digests, *, write: bool) -> None:
         """Add a snapshot of the model at the chain's end, under a new name. Only the rank that may `write` does."""
         self.start = self.start or digests.each
         whole = not self.snapshots
@@ -160,7 +162,8 @@ class Chain:
         if write:
             state = named_state(model)
             changed = {name: state[name] for name in state if whole or digests.each[name] != self.start.get(name)}
-            checkpoints.save(folder / file, {"state": checkpoints.plain(changed, [])})
+            frozen = frozen_digests(model, digests.each, self.start)
+            checkpoints.save(lineage.state / file, {"state": stow(lineage, checkpoints.plain(changed, []), frozen)})
         earlier = [snapshot for snapshot in self.snapshots if snapshot.step < self.steps or snapshot.step == 0]
         self.snapshots = [*earlier, Snapshot(self.steps, file, digests.model)]
         self.known[digests.weights] = self.steps

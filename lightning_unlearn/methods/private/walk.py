@@ -154,7 +154,7 @@ class Walk(PrivateSteps):
             if chain.known.get(digests.weights) != 0:  # a warm-up's first step may leave the weights untrained
                 chain.known[digests.weights] = chain.steps
             if snapshot:
-                chain.keep(run.lineage.state, run.model, digests, write=run.ranks.rank == 0)
+                chain.keep(run.lineage, run.model, digests, write=run.ranks.rank == 0)
         finally:
             self.save()
 
