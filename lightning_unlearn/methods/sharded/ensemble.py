@@ -150,7 +150,7 @@ class Ensemble(Members):
         fixed = self._model.shared_parameters()
         tensors = digest_each({name: value for name, value in named_state(member).items() if name not in fixed})
         found = {name: text[:16] for name, text in tensors.items()} | {"layers": self._layers(member)}
-        return found | self._settings(self._surroundings(member))
+        return found | self._settings(member, self._surroundings(member))
 
     def _surroundings(self, member: LightningModule) -> dict[str, Entry]:
         held = {} if self._model.backbone is None else inventory(self._model.backbone)

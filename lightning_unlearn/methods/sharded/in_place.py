@@ -94,7 +94,7 @@ class InPlace(Members):
             if (layer is not self._model or name not in again) and (setting := _setting(name, value, held)):
                 surroundings[full] = setting
         with self.lend(0) as member:
-            digests = self._settings(surroundings) | {"layers": self._layers(member)}
+            digests = self._settings(member, surroundings) | {"layers": self._layers(member)}
         self._starts = dict.fromkeys(range(self.shards), Start(digests, [], not_finite(self.origin.state_dict)))
 
     @contextmanager

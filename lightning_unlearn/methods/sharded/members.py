@@ -20,7 +20,7 @@ from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.methods.sharded.inventory import CLOSED, NOTHING, Entry, entry, inventory, registered
 from lightning_unlearn.methods.sharded.platforms import Platform
 from lightning_unlearn.methods.sharded.stages import Stage
-from lightning_unlearn.methods.sharded.user_code import Names, UserCode, names_from
+from lightning_unlearn.methods.sharded.user_code import Names, UserCode, is_table, names_from
 from lightning_unlearn.modules.sharded import BATCH_HOOKS
 from lightning_unlearn.store.state import digest, named_modules, named_tensors
 
@@ -167,14 +167,18 @@ class Members(ABC):
         layers = [(name, type(layer).__name__, layer.training) for name, layer in named_modules(member).items()]
         return digest([layers, [name for name, tensor in named_tensors(member).items() if tensor.requires_grad]])[:16]
 
-    def _settings(self, surroundings: dict[str, Entry]) -> dict[str, str]:
+    def _settings(self, member: LightningModule, surroundings: dict[str, Entry]) -> dict[str, str]:
         found = {}
         for name, held in surroundings.items():
             if ":" not in name:
                 found[f"{name}="] = held.digest
             elif held.measures:  # a variable's switches and counters belong to the script around the training
                 found[f"{name}="] = Entry(held.arrays, held.reals, {}).digest
-        return found
+        code = self._code(member)
+        for name, value in code.variables.items():
+            if is_table(value) and name.partition(":")[2] in code.names.read:
+                found[f"{name}="] = entry(name, value, set()).digest
+        return found | {name: digest(figures)[:16] for name, figures in code.figures.items()}
 
     def _surroundings(self, member: LightningModule) -> dict[str, Entry]:
         """What a stage can read besides its batches and the registered tensors."""

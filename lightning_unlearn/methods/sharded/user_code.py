@@ -3,10 +3,11 @@
 import dis
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from numbers import Integral
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -16,7 +17,7 @@ from lightning_unlearn.mechanisms.generators import held_generators, with_submod
 from lightning_unlearn.store.objects import reachable
 
 _LIBRARIES = sys.stdlib_module_names | {
-    *("torch", "torchvision", "torchmetrics", "numpy", "PIL"),
+    *("torch", "torchvision", "torchmetrics", "numpy", "PIL", "timm", "transformers", "peft"),
     *("lightning", "lightning_utilities", "lightning_unlearn", "jsonargparse"),
 }
 _NEVER_IN_A_STAGE = ("validation", "on_validation", "test_", "on_test", "predict_", "on_predict", "prepare_data")
@@ -46,6 +47,7 @@ class UserCode:
     Attributes:
         constants: The classes' attributes, as `Class.name`.
         variables: The globals and enclosed variables that the functions use, as `function:name`.
+        figures: The figures that each function has in its source, as `Class.function:figures`.
         names: What all the functions read and write.
     """
 
@@ -54,6 +56,7 @@ class UserCode:
         self._holders = list(with_submodules(holders))
         self.constants: dict[str, Any] = {}
         self.variables: dict[str, Any] = {}
+        self.figures: dict[str, list[float]] = {}
         self.names = Names()
         self._seen: set[Any] = set()
         for value in reachable(self._holders, self._closed):
@@ -83,6 +86,7 @@ class UserCode:
                 self._enter(base)
             return
         self.names |= _names(value.__code__)
+        self.figures.setdefault(f"{value.__qualname__}:figures", []).extend(_figures(value.__code__.co_consts))
         for name, part in variables_of(value):
             if not isinstance(part, type | FunctionType):
                 self.variables[f"{value.__name__}:{name}"] = part
@@ -110,6 +114,24 @@ def names_from(kind: type, *methods: str) -> Names:
                 names |= _names(function.__code__)
         todo = set(names.read) - done
     return names
+
+
+def is_table(value: Any) -> bool:
+    """Whether it holds whole numbers alone, and several, as class counts or a vocabulary do."""
+    parts = list(value.values()) if isinstance(value, Mapping) else value
+    whole = isinstance(parts, list | tuple) and all(isinstance(p, Integral) and not isinstance(p, bool) for p in parts)
+    return whole and len(parts) > 1
+
+
+def _figures(constants: tuple[Any, ...]) -> Iterator[float]:
+    """A lone whole number is left out, since releases of Python differ in which they list."""
+    for part in constants:
+        if isinstance(part, float):
+            yield part
+        elif isinstance(part, tuple):
+            yield from part if is_table(part) else _figures(part)
+        elif isinstance(part, CodeType):
+            yield from _figures(part.co_consts)
 
 
 def _function(value: Any) -> FunctionType | None:

@@ -192,3 +192,26 @@ def test_a_factory_that_does_not_repeat_is_not_bit_identical(tmp_path):
     certificate = fitted.unlearn(GONE)
     assert (certificate.parameters["bit_identical"], cost(fitted)["stages"]) == (False, 1)
     assert "'shift'" in str(certificate.assumptions)
+
+
+COUNTS = {0: 24, 1: 24}
+
+
+def weighted(typed):
+    class Weighted(Member):
+        def training_step(self, batch, batch_idx):
+            weights = torch.tensor([1.0, 3.0]) / torch.tensor([COUNTS[0], COUNTS[1]])
+            return nn.functional.cross_entropy(self(batch[0]), batch[1], weights)
+
+    step = Weighted.training_step
+    step.__code__ = step.__code__.replace(co_consts=tuple(typed if c == 3.0 else c for c in step.__code__.co_consts))
+    return Weighted
+
+
+@pytest.mark.parametrize(("count", "typed"), [(12, 3.0), (24, 9.0)], ids=["counted again", "edited"])
+def test_class_weights_in_a_table_or_in_the_source_count(tmp_path, monkeypatch, count, typed):
+    fit(tmp_path / "a", factory=weighted(3.0), **ONE)
+    monkeypatch.setitem(COUNTS, 1, count)
+    with pytest.warns(UserWarning, match="stored stages again"):
+        model, _ = fit(tmp_path / "a", factory=weighted(typed), **ONE)
+    assert bits(model) == bits(fit(tmp_path / "b", factory=weighted(typed), **ONE)[0])
