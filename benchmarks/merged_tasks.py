@@ -113,7 +113,7 @@ TASKS = {"lm": Writer, "classifier": Classifier}
 
 
 class Data:
-    """The noun glosses of at most `LONGEST` tokens. The held-out rows are drawn from people outside the training set."""
+    """The noun glosses of at most `LONGEST` tokens. Held-out rows are drawn from people outside the training set."""
 
     def __init__(self, task, folder: Path):
         glosses, labels = wordnet_glosses(folder)
@@ -127,7 +127,8 @@ class Data:
         sizes = task.held_out
         picked = {"validation": others[: sizes["validation"]], "test": others[-sizes["test"] :]}
         self.held_out = {
-            name: sorted((self._rows[row] for row in rows), key=lambda row: len(row[0])) for name, rows in picked.items()
+            name: sorted((self._rows[row] for row in rows), key=lambda row: len(row[0]))
+            for name, rows in picked.items()
         }
 
     def loader(self, batch_size, people=PEOPLE):

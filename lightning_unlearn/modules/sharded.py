@@ -1,7 +1,10 @@
 """An ensemble whose members are trained on separate shards of the data."""
 
+import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from functools import partial
+from typing import Any, NamedTuple, Self, cast
+from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch import LightningModule
@@ -12,11 +15,13 @@ from torch.optim import Optimizer
 
 from lightning_unlearn.errors import UnlearningError, check_count, first_few
 from lightning_unlearn.modules.batches import Output, Unpack, apply_model, inputs_of, unpack_pair
+from lightning_unlearn.modules.class_axis import class_axis
 from lightning_unlearn.store.checkpoints import Stamp, set_stamp
 from lightning_unlearn.store.state import named_state, named_tensors
 
 AGGREGATES = ("probabilities", "vote", "mean")
 BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_AXES: WeakKeyDictionary[nn.Module, dict[int, int]] = WeakKeyDictionary()  # as an attribute, it would count as learnt
 
 
 class ShardedModule(LightningModule):
@@ -28,14 +33,17 @@ class ShardedModule(LightningModule):
     Args:
         factory: Makes a new, untrained member at every call: a LightningModule with a `forward`.
         shards: The number of members.
-        aggregate: `"probabilities"` averages the softmax over dimension 1, or the sigmoid of a single logit.
+        aggregate: `"probabilities"` averages the softmax over the classes, or the sigmoid of a single logit.
             `"vote"` gives each class's share of the votes. `"mean"` averages the outputs as they are, for regression.
             A function gets the outputs stacked along a new first dimension.
+        class_dim: The dimension of a member's output that holds the classes. By default it is found from the member's
+            last layer: 1 after a convolution, and the last one after a linear layer, as in (batch, tokens, classes).
         backbone: A public network that runs once, before the members. It is frozen, and must never have seen the
             rows. The members then take its features as inputs, and `(features, targets)` as batches.
         loss: From the aggregate and the targets to the loss that is logged. The default is the cross-entropy of the
             mean probabilities, or for `"mean"` and functions the squared error.
-        unpack: From a batch to `(inputs, targets)`. A mapping of inputs is passed as keyword arguments.
+        unpack: From a batch to `(inputs, targets)`. A mapping of inputs is passed as keyword arguments, and a tuple as
+            positional ones if `forward` requires several.
         output: From a member's result to a tensor; with a `backbone`, from the backbone's result.
 
     Attributes:
@@ -51,6 +59,7 @@ class ShardedModule(LightningModule):
         shards: int,
         *,
         aggregate: str | Callable[[Tensor], Tensor] = "probabilities",
+        class_dim: int | None = None,
         backbone: nn.Module | None = None,
         loss: Callable[[Tensor, Any], Tensor] | None = None,
         unpack: Unpack | None = None,
@@ -64,15 +73,19 @@ class ShardedModule(LightningModule):
             )
         if not (callable(aggregate) or aggregate in AGGREGATES):
             raise ValueError(f"`aggregate` must be a function or one of {AGGREGATES}, but got {aggregate!r}.")
+        if not (class_dim is None or (type(class_dim) is int and class_dim)):
+            raise ValueError(f"`class_dim` must be a dimension other than the batch's, but got {class_dim!r}.")
         if not (backbone is None or isinstance(backbone, nn.Module)):
             raise ValueError(f"`backbone` must be a torch.nn.Module, but got {backbone!r}.")
         self.factory = factory
         self.shards = check_count("shards", shards)
         self.aggregate = aggregate
+        self.class_dim = class_dim
         self.loss = loss
         self.unpack = unpack or unpack_pair
         self.output = output
         settings = {"shards": self.shards} | ({} if callable(aggregate) else {"aggregate": aggregate})
+        settings |= {} if class_dim is None else {"class_dim": class_dim}
         self.save_hyperparameters(settings, logger=False)
         self.backbone = None if backbone is None else backbone.requires_grad_(False).eval()
 
@@ -132,7 +145,7 @@ class ShardedModule(LightningModule):
 
     def features(self, inputs: Any) -> Any:
         """What the members take as inputs."""
-        return inputs if self.backbone is None else apply_model(self.backbone.eval(), inputs, self.output)
+        return inputs if self.backbone is None else _apply(self.backbone.eval(), inputs, self.output)
 
     def member_batch(self, batch: Any) -> Any:
         """What the members take as a training batch."""
@@ -148,10 +161,14 @@ class ShardedModule(LightningModule):
         output = self.output if self.backbone is None else None
         members = [member for member, active in zip(self.members, self.active.tolist(), strict=True) if active]
         # Each gets a copy, in case its first layer works in place.
-        return torch.stack([apply_model(member, _copy(features), output) for member in members or self.members])
+        return torch.stack([_apply(member, _copy(features), output) for member in members or self.members])
 
-    def forward(self, inputs: Any) -> Tensor:
-        return self._aggregate(self.member_outputs(inputs))
+    def forward(self, *inputs: Any, **named: Any) -> Tensor:
+        if not inputs and named.keys() == {"inputs"}:
+            inputs, named = (named["inputs"],), {}
+        given = inputs[0] if len(inputs) == 1 and not named else _Arguments(inputs, named)
+        outputs = self.member_outputs(given)
+        return self._aggregate(outputs, self._class_axis(given, outputs))
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self._evaluate(batch, "val")
@@ -206,7 +223,18 @@ class ShardedModule(LightningModule):
             if next(layer.children(), None) is None:
                 layer.training = False
 
-    def _aggregate(self, outputs: Tensor) -> Tensor:
+    def _class_axis(self, inputs: Any, outputs: Tensor) -> int:
+        """Of one member's output. It is looked for once, since that takes another pass."""
+        if outputs.ndim <= 3 or self.aggregate not in ("probabilities", "vote"):
+            return 1
+        if self.class_dim is None and outputs.ndim not in (found := _AXES.setdefault(self, {})):
+            member, output = self.members[0], self.output if self.backbone is None else None
+            found[outputs.ndim] = class_axis(member, lambda: _apply(member, _copy(self.features(inputs)), output))
+        return self.class_dim or _AXES[self][outputs.ndim]
+
+    def _aggregate(self, outputs: Tensor, axis: int) -> Tensor:
+        if axis != 1:
+            return self._aggregate(_classes_first(outputs, axis), 1).movedim(1, axis)
         if callable(self.aggregate):
             return self.aggregate(outputs)
         if self.aggregate == "mean":
@@ -220,10 +248,15 @@ class ShardedModule(LightningModule):
     def _evaluate(self, batch: Any, stage: str) -> Tensor:
         inputs, targets = self.unpack(batch)
         outputs = self.member_outputs(inputs)
-        result = self._aggregate(outputs)
+        axis = self._class_axis(inputs, outputs)
+        result = self._aggregate(outputs, axis)
         metrics = {}
         if self.aggregate in ("probabilities", "vote"):
-            probabilities, scores, labels = _probabilities(outputs), result, targets
+            scores, labels = result, targets
+            if axis != 1:
+                outputs, scores = _classes_first(outputs, axis), result.movedim(axis, 1)
+                labels = labels.movedim(axis, 1) if getattr(labels, "ndim", 0) == result.ndim else labels
+            probabilities = _probabilities(outputs)
             if _single_logit(outputs):
                 probabilities, scores = (
                     torch.stack([1 - p.flatten(), p.flatten()], 1) for p in (probabilities, result)
@@ -244,6 +277,27 @@ class ShardedModule(LightningModule):
         return loss
 
 
+class _Arguments(NamedTuple):
+    """Those of a call with several inputs."""
+
+    positional: tuple[Any, ...]
+    named: dict[str, Any]
+
+
+def _apply(module: nn.Module, inputs: Any, output: Output | None) -> Tensor:
+    if type(inputs) in (tuple, list):
+        parameters = inspect.signature(module.forward).parameters.values()
+        if sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) > 1:
+            inputs = _Arguments(tuple(inputs), {})
+    if isinstance(inputs, _Arguments):
+        return apply_model(cast(nn.Module, partial(module, *inputs.positional)), inputs.named, output)
+    return apply_model(module, inputs, output)
+
+
+def _classes_first(outputs: Tensor, axis: int) -> Tensor:
+    return outputs.movedim(axis + (axis > 0), 2)
+
+
 def _single_logit(outputs: Tensor) -> bool:
     return outputs.ndim == 2 or outputs.shape[2] == 1
 
@@ -254,6 +308,8 @@ def _probabilities(outputs: Tensor) -> Tensor:
 
 
 def _copy(inputs: Any) -> Any:
+    if isinstance(inputs, _Arguments):
+        return _Arguments(tuple(map(_copy, inputs.positional)), inputs.named)
     return inputs.clone() if isinstance(inputs, Tensor) else inputs
 
 

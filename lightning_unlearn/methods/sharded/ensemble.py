@@ -15,7 +15,7 @@ from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.mechanisms.generators import reseeded
 from lightning_unlearn.mechanisms.seeding import derive_seed, seeded
 from lightning_unlearn.methods.sharded.inventory import CLOSED, Entry, attributes, inventory
-from lightning_unlearn.methods.sharded.members import Members, Start, not_finite
+from lightning_unlearn.methods.sharded.members import Members, Start, base_of, not_finite
 from lightning_unlearn.methods.sharded.stages import Stage
 from lightning_unlearn.methods.sharded.user_code import UserCode
 from lightning_unlearn.modules.sharded import ShardedModule
@@ -78,8 +78,12 @@ class Ensemble(Members):
         """The digest of the first member's seeded weights, which is all that format 1 recorded of a start."""
         return combine(digest_each(self._model.own_state(self._witness)))
 
-    def trained_state(self, member: LightningModule) -> dict[str, Any]:
-        return self._model.own_state(member)
+    def trained_state(self, shard: int, member: LightningModule) -> dict[str, Any]:
+        """A frozen parameter that is as the factory made it stays out."""
+        state, start = self._model.own_state(member), self.start(shard)
+        frozen = digest_each({name: state[name] for name in base_of(member) if name in state})
+        remade = {name for name, text in frozen.items() if start.digests.get(name) == text[:16]} - {*start.unsteady}
+        return {name: value for name, value in state.items() if name not in remade}
 
     def renew(self) -> None:
         """Give the ensemble's members the plain attributes and the shared buffers that the factory gives now."""
@@ -101,7 +105,9 @@ class Ensemble(Members):
             self._model.to(home)  # a stage's teardown takes shared layers to the CPU
 
     def take(self, shard: int, weights: dict[str, Any]) -> None:
-        write_state(self._model.members[shard], weights or self._model.own_state(self._new(shard)))
+        member = self._model.members[shard]
+        whole = weights.keys() >= self._model.own_state(member).keys()
+        write_state(member, weights if whole else self._model.own_state(self._new(shard)) | weights)
 
     def combine(self, lasts: dict[int, Stage], holders: dict[int, int]) -> None:
         ranks, model = self.run.ranks, self._model

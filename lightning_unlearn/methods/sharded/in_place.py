@@ -1,8 +1,9 @@
 """The members of `MergedShards`. Each is the user's own module, put back to its start for as long as a stage lasts."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,7 @@ class InPlace(Members):
         _check_frozen(member, self.origin)
         return {"origin": self.origin.key}
 
-    def trained_state(self, member: LightningModule) -> dict[str, Any]:
+    def trained_state(self, shard: int, member: LightningModule) -> dict[str, Any]:
         state = named_state(member)
         if late := sorted(self._names ^ state.keys()):
             raise UnlearningError(
@@ -105,6 +106,9 @@ class InPlace(Members):
             yield
         finally:
             self._model.to(home)
+
+    def generators(self, member: LightningModule, callbacks: Sequence[Callback] = ()) -> list[Any]:
+        return super().generators(member, callbacks) if callbacks else self._generators
 
     def callbacks(self) -> list[Callback]:
         return [_Frozen(self.origin)]
@@ -165,6 +169,10 @@ class InPlace(Members):
         for name in (*self._trainable, *self.origin.base):  # a hook may have frozen some for the rest of the fit
             tensors[name].requires_grad_(name in self._trainable)
         scrub_model(self._model)
+
+    @cached_property
+    def _generators(self) -> list[Any]:
+        return super().generators(self._model)
 
     @property
     def _witness(self) -> LightningModule:

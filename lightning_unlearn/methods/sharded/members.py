@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import Tensor
+from torch import Tensor, nn
 from xxhash import xxh3_128_hexdigest
 
 from lightning_unlearn.engine.run import Run
@@ -72,7 +72,7 @@ class Members(ABC):
         """Digests of what a member is made of, once a Trainer has set it up. It may refuse the member."""
 
     @abstractmethod
-    def trained_state(self, member: LightningModule) -> dict[str, Any]:
+    def trained_state(self, shard: int, member: LightningModule) -> dict[str, Any]:
         """What a stage stores of a member."""
 
     @abstractmethod
@@ -200,6 +200,12 @@ class Members(ABC):
 
     def _code(self, *holders: Any) -> UserCode:
         return UserCode([*holders, *self._helpers().values(), *self._hooked().values()], CLOSED)
+
+
+def base_of(model: nn.Module) -> dict[str, Tensor]:
+    """The frozen parameters."""
+    tensors = named_tensors(model).items()
+    return {name: tensor for name, tensor in tensors if isinstance(tensor, nn.Parameter) and not tensor.requires_grad}
 
 
 def not_finite(state: dict[str, Any]) -> list[str]:

@@ -17,7 +17,8 @@ from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.errors import UnlearningError, check_count, check_number, first_few
 from lightning_unlearn.methods.sharded.base import Staged, StagedFit
 from lightning_unlearn.methods.sharded.in_place import InPlace
-from lightning_unlearn.methods.sharded.origin import base_of, find_origin
+from lightning_unlearn.methods.sharded.members import base_of
+from lightning_unlearn.methods.sharded.origin import find_origin
 from lightning_unlearn.methods.sharded.recipe import Budget, Recipe
 from lightning_unlearn.methods.sharded.replay import Replay
 from lightning_unlearn.modules.sharded import ShardedModule

@@ -12,15 +12,9 @@ from torch import Tensor, nn
 
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
-from lightning_unlearn.methods.sharded.members import not_finite
+from lightning_unlearn.methods.sharded.members import base_of, not_finite
 from lightning_unlearn.store.checkpoints import load, plain, save
 from lightning_unlearn.store.state import Digests, digest, digest_each, named_modules, named_state, named_tensors
-
-
-def base_of(model: nn.Module) -> dict[str, Tensor]:
-    """The frozen parameters."""
-    tensors = named_tensors(model).items()
-    return {name: tensor for name, tensor in tensors if isinstance(tensor, nn.Parameter) and not tensor.requires_grad}
 
 
 def copy_of(value: Any) -> Any:

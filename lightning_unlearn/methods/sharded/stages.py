@@ -28,7 +28,7 @@ class Snapshot:
     """A member after a stage.
 
     Attributes:
-        weights: Its parameters, buffers and extra state, less what the members share.
+        weights: Its parameters, buffers and extra state, less what the members share or are made with again.
         carried: What the next stage goes on from besides: the optimizers' moments and the loss scale.
         platforms: Where this stage and those before it ran.
         start: The digests of what its shard started from, by name. Format 1 has none.

@@ -58,7 +58,7 @@ class StageTrainer:
                     self._fit(trainer, member, batches, callbacks)
                 moments = [optimizer.state_dict()["state"] for optimizer in trainer.optimizers]
                 carried = {"moments": moments, "precision": trainer.precision_plugin.state_dict()}
-                weights = self.members.trained_state(member)
+                weights = self.members.trained_state(stage.shard, member)
             return weights, carried, written
         except Exception as error:
             error.add_note(f"In stage {stage.number} of shard {stage.shard}, on {len(rows):,} rows.")

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset
 
 from lightning_unlearn import ShardedModule
+from lightning_unlearn.mechanisms.seeding import derive_seed, seeded
 from tests.methods.sharded.common import (
     NAMES,
     Member,
@@ -209,3 +210,18 @@ def test_manual_optimisation_and_double_precision(tmp_path):
     trainer(tmp_path / "a", precision="64-true").unlearn(gone, model=model, train_dataloaders=loader())
     assert model.members[0].net[0].weight.dtype == torch.float64
     assert bits(model) == bits(fit(tmp_path / "b", loader(without(gone)), **options)[0])
+
+
+def test_no_stage_holds_a_frozen_layer_that_the_factory_makes(tmp_path):
+    def factory():
+        member = Member()
+        member.net[0].requires_grad_(False)
+        return member
+
+    model, fitted = fit(tmp_path / "a", factory=factory, max_epochs=1)
+    fitted.unlearn(gone := placed(0, 2)[:1])
+    assert bits(model) == bits(fit(tmp_path / "b", loader(without(gone)), factory, max_epochs=1)[0])
+    stored = {name for path in stage_files(tmp_path / "a").values() for name in torch.load(path)["snapshot"]["weights"]}
+    assert "net.4.weight" in stored and "net.0.weight" not in stored
+    with seeded(derive_seed(0, "member", 1)):
+        assert torch.equal(model.members[1].net[0].weight, factory().net[0].weight)

@@ -124,3 +124,46 @@ NETWORK, TABLE = nn.Linear(4, 2), torch.zeros(3, 4)
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         ShardedModule(**{"factory": Member, "shards": 2} | arguments)
+
+
+class Then(nn.Module):
+    def __init__(self, layer, after):
+        super().__init__()
+        self.layer, self.after = layer, after
+
+    def forward(self, inputs):
+        return self.after(self.layer(inputs))
+
+
+@pytest.mark.parametrize("classes", [3, 4], ids=["fewer classes than tokens", "as many"])
+@pytest.mark.parametrize(
+    ("layer", "after", "options", "axis"),
+    [
+        (nn.Linear, lambda x: x, {}, 2),
+        (nn.Linear, lambda x: x.transpose(1, 2), {}, 1),
+        (lambda *sizes: nn.Conv1d(*sizes, 1), lambda x: x, {}, 1),
+        (lambda *sizes: nn.Conv1d(*sizes, 1), lambda x: x.transpose(1, 2).contiguous(), {"class_dim": -1}, 2),
+    ],
+    ids=["tagger", "transposed", "convolution", "told"],
+)
+def test_the_softmax_is_over_the_classes(layer, after, options, axis, classes):
+    inputs, labels = INPUTS.view(3, 4, 4), LABELS.view(3, 4)
+    model = ShardedModule(lambda: UnlearnableModule(Then(layer(4, classes), after)), 2, **options)
+    mean = torch.stack([member(inputs).softmax(axis) for member in model.members]).mean(0).detach()
+    torch.testing.assert_close(model(inputs), mean)
+    loss, accuracy = functional.nll_loss(mean.movedim(axis, 1).log(), labels), (mean.argmax(axis) == labels).float()
+    (logged,) = trainer_for().validate(model, DataLoader(TensorDataset(inputs, labels), 3), verbose=False)
+    assert logged == pytest.approx({"val_loss": loss.item(), "val_acc": accuracy.mean().item()})
+
+
+def test_members_take_several_inputs():
+    class Masked(Member):
+        def forward(self, inputs, mask):
+            return self.net(inputs * mask)
+
+    model, mask = ShardedModule(Masked, 2, unpack=lambda batch: (batch[:2], batch[2])).eval(), (INPUTS > 0).float()
+    mean = torch.stack([member(INPUTS, mask).softmax(1) for member in model.members]).mean(0)
+    for result in (model(INPUTS, mask), model(INPUTS, mask=mask), model(inputs=INPUTS, mask=mask)):
+        torch.testing.assert_close(result, mean)
+    (logged,) = trainer_for().validate(model, DataLoader(TensorDataset(INPUTS, mask, LABELS), 12), verbose=False)
+    assert logged["val_loss"] == pytest.approx(functional.nll_loss(mean.log(), LABELS).item())
