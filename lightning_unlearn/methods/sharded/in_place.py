@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -16,13 +16,14 @@ from lightning_unlearn._lightning.shadows import ignore, shadowed, without_hooks
 from lightning_unlearn.engine.attributes import Watch
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
-from lightning_unlearn.methods.sharded.inventory import Entry, attributes
+from lightning_unlearn.methods.sharded.inventory import NOTHING, Entry, attributes
 from lightning_unlearn.methods.sharded.members import Members, Start, not_finite
 from lightning_unlearn.methods.sharded.origin import Origin, copy_of
 from lightning_unlearn.methods.sharded.platforms import Platform
 from lightning_unlearn.methods.sharded.stages import Stage, Stages
 from lightning_unlearn.methods.sharded.sums import Sum, changes_of
 from lightning_unlearn.methods.sharded.user_code import names_from
+from lightning_unlearn.store.checkpoints import STAMP
 from lightning_unlearn.store.state import (
     Snapshot,
     digest,
@@ -91,8 +92,8 @@ class InPlace(Members):
         # A stage's own hooks set these again, and a new process has yet to run them.
         again = names_from(type(self._model), "on_fit_start", "on_train_start").stored
         for full, layer, name in attributes(self._model):
-            held, value = surroundings.pop(full), vars(layer)[name]
-            if (layer is not self._model or name not in again) and (setting := _setting(name, value, held)):
+            held = surroundings.pop(full)
+            if (layer is not self._model or name not in again) and (setting := _setting(layer, name, held)):
                 surroundings[full] = setting
         with self.lend(0) as member:
             digests = self._settings(member, surroundings) | {"layers": self._layers(member)}
@@ -206,10 +207,9 @@ def _check_frozen(member: LightningModule, origin: Origin) -> None:
         )
 
 
-def _setting(name: str, value: Any, held: Entry) -> Entry | None:
-    """What counts of a plain attribute. Generating and saving leave flags and text in a model that is in use."""
-    if name == "generation_config":
-        return None
-    if name == "_hparams" or (isinstance(value, int | str | tuple | list) and not name.startswith("_")):
-        return held
-    return Entry(held.arrays, held.reals, {}) if held.measures else None
+def _setting(layer: nn.Module, name: str, held: Entry) -> Entry | None:
+    """What counts of a plain attribute. Generating and saving leave flags and text in Hugging Face's objects."""
+    value = vars(layer)[name]
+    if any(type(part).__module__.startswith(("transformers.", "peft.")) for part in (layer, value)):
+        held = Entry(held.arrays, held.reals, {path: text for path, text in held.others.items() if text.isdecimal()})
+    return None if name in (STAMP, "generation_config") or held == NOTHING else held

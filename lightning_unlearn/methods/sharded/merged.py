@@ -18,11 +18,11 @@ from lightning_unlearn.errors import UnlearningError, check_count, check_number,
 from lightning_unlearn.methods.sharded.base import Staged, StagedFit
 from lightning_unlearn.methods.sharded.in_place import InPlace
 from lightning_unlearn.methods.sharded.members import base_of
-from lightning_unlearn.methods.sharded.origin import find_origin
+from lightning_unlearn.methods.sharded.origin import Origin, find_origin
 from lightning_unlearn.methods.sharded.recipe import Budget, Recipe
 from lightning_unlearn.methods.sharded.replay import Replay
 from lightning_unlearn.modules.sharded import ShardedModule
-from lightning_unlearn.store.state import Digests, digest_each, named_tensors
+from lightning_unlearn.store.state import Digests, named_tensors
 
 
 class MergedShards(Staged):
@@ -68,7 +68,7 @@ class MergedShards(Staged):
     def prepare(self, run: Run) -> Training:
         reset_attributes(run, trains=True)  # validation of the merged model may have left what every shard has learnt
         replay = self._fit_plan(run)
-        return _Merging(run, replay, replay.recipe.state() | {"scale": self.scale})
+        return _Merging(run, replay, run.history.facts.state | replay.recipe.state() | {"scale": self.scale})
 
     def check(self, run: Run) -> Replay:
         self._refuse_changes(run.history.facts.state, {"scale": self.scale})
@@ -100,7 +100,9 @@ class MergedShards(Staged):
             digests = Digests.of(model)
         key, weights = recorded.member["origin"] if recorded else None, [run.before.weights, digests.weights]
         known = key is not None and ranks.on_zero(lambda: requests_behind(run.lineage, weights)) is not None
-        origin = ranks.together(lambda: find_origin(run, digests, key, known))
+        # The ledger knows a model by its state dict, which says nothing of the buffers that are not saved.
+        excused = [*digests.saved, *run.history.facts.state.get("written", ())] if known else []
+        origin = ranks.together(lambda: find_origin(run, digests, key, excused))
         return InPlace(self.name, run, self.shards, self.seed, origin, self.scale)
 
 
@@ -115,23 +117,31 @@ class _Merging(StagedFit):
         self.run.stack.enter_context(self._hidden).enter_context(without_hooks(self.run.model, "on_train_epoch_start"))
 
     def train(self) -> None:
-        members = self.replay.members
-        assert isinstance(members, InPlace)
         self._hidden.close()
-        self.run.ranks.on_zero(lambda: members.origin.keep(self.run))
+        self.run.ranks.on_zero(lambda: self._origin.keep(self.run))
         super().train()
         self._hidden.enter_context(without_hooks(self.run.model, "on_train_epoch_end"))
-        self._merged = self._digests(members.origin.trainable)
+        self._merged = self._note()  # validation may yet fail, and the user try again with this model
 
     def end(self) -> None:
-        now = self._digests(list(self._merged))
-        if changed := [name for name, text in self._merged.items() if now.get(name) != text]:
+        now = self._note() if self._merged else {}  # a fit that resumes past its end has merged nothing
+        if changed := [name for name in self._origin.trainable if now.get(name) != self._merged.get(name)]:
             warnings.warn(
                 f"A hook changed {first_few(changed)} after the shards were merged. A request will give the merged "
                 "weights, without that change.",
                 stacklevel=1,
             )
 
-    def _digests(self, names: list[str]) -> dict[str, str]:
-        tensors = named_tensors(self.run.model)
-        return digest_each({name: tensors[name] for name in names if name in tensors})
+    @property
+    def _origin(self) -> Origin:
+        assert isinstance(self.replay.members, InPlace)
+        return self.replay.members.origin
+
+    def _note(self) -> dict[str, str]:
+        """Make the model known to the ledger, with the unsaved buffers that this fit has written."""
+        run, origin = self.run, self._origin
+        digests = Digests.of(run.model, known=origin.base)
+        self.state["written"] = sorted({*self.state.get("written", ()), *origin.changed_in(run.model, digests.saved)})
+        weights = {digests.weights: run.history.requests} if digests.each != run.history.facts.start_digests else {}
+        run.ranks.on_zero(lambda: run.lineage.ledger.update(weights=weights, state=self.state))
+        return digests.each

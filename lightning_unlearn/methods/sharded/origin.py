@@ -1,6 +1,7 @@
 """The base and the start of a `MergedShards` lineage, which every shard is trained from."""
 
 import copy
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +15,7 @@ from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.methods.sharded.members import base_of, not_finite
 from lightning_unlearn.store.checkpoints import load, plain, save
-from lightning_unlearn.store.state import Digests, digest, digest_each, named_modules, named_state, named_tensors
+from lightning_unlearn.store.state import Digests, digest, named_modules, named_state, named_tensors
 
 
 def copy_of(value: Any) -> Any:
@@ -58,14 +59,20 @@ class Origin:
         """A digest of it all."""
         return digest([self.state_dict, self.trainable, self.base, self.in_eval])
 
+    def changed_in(self, model: nn.Module, excused: Collection[str]) -> list[str]:
+        """The names under which a model differs from the start."""
+        state, names = named_state(model), self.state_dict.keys() - set(excused)
+        now = plain({name: state.get(name) for name in names}, [])
+        return sorted(name for name in names if digest(now.get(name)) != digest(self.state_dict[name]))
+
     def keep(self, run: Run) -> None:
         """Store it, unless the folder has it."""
         if _stored(run, self.key) is None:
             save(_path(run), {name: getattr(self, name) for name in self.__dataclass_fields__})
 
 
-def find_origin(run: Run, digests: Digests, recorded: str | None, known: bool) -> Origin:
-    """The lineage's origin, whose key is `recorded`. The model in hand must be that, or `known` to the ledger."""
+def find_origin(run: Run, digests: Digests, recorded: str | None, excused: Collection[str]) -> Origin:
+    """The lineage's origin, whose key is `recorded`. The model in hand must be that, but for the `excused` names."""
     now = Origin.of(run.model, digests)
     if recorded is None:
         if not now.trainable:
@@ -85,7 +92,7 @@ def find_origin(run: Run, digests: Digests, recorded: str | None, known: bool) -
         raise _changed("base", differing, "Load the same frozen weights, in the same precision and unmerged")
     if differing := _differing(*({n: _layout(o, n) for n in o.state_dict} for o in (then, now))):
         raise _changed("model's layout", differing, "Build it as it was")
-    if not known and (differing := _differing(digest_each(then.state_dict), digest_each(now.state_dict))):
+    if differing := then.changed_in(run.model, excused):
         remedy = (
             "These weights are neither the start nor a model of this lineage. Pass one of its checkpoints as "
             f"`ckpt_path`, seed the model as before, load the `state_dict` in {_path(run)} with `strict=False`"

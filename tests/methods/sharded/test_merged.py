@@ -13,6 +13,8 @@ from tests.methods.sharded.common import NAMES, Member, People, bits, cost, load
 from tests.methods.sharded.merging import fit, started, sums, trainer
 from tests.support import files_in
 
+pytestmark = pytest.mark.filterwarnings("error:.*stored stages again")
+
 
 def weights_in(path):
     return torch.load(path)["snapshot"]["weights"]
@@ -152,6 +154,32 @@ def test_nothing_that_the_module_holds_passes_between_shards(tmp_path):
     fitted.unlearn(gone := placed(1, 1)[:1])
     fresh, _ = fit(tmp_path / "b", loader(without(gone)), Holder)
     assert cost(fitted)["stages"] == 2 and bits(model) == bits(fresh)
+
+
+@pytest.mark.parametrize("holder", ["attribute", "buffer"])
+def test_class_counts_that_were_fitted_again_are_noticed(tmp_path, holder):
+    def counting(count):
+        class Counting(Member):
+            def __init__(self):
+                super().__init__()
+                self._counts = {0: count if holder == "attribute" else 1}
+                self.register_buffer("counts", torch.tensor(count if holder == "buffer" else 1), persistent=False)
+
+            def training_step(self, batch, batch_idx):
+                return super().training_step(batch, batch_idx) / self._counts[0] / self.counts
+
+        return Counting
+
+    model, _ = fit(tmp_path / "a", factory=counting(16), merged={"slices": 1})
+    later = started(counting(15))
+    later.load_state_dict(model.state_dict())
+    if holder == "buffer":
+        with pytest.raises(UnlearningError, match="start has changed since `fit`, in 'counts'"):
+            trainer(tmp_path / "a", {"slices": 1}).fit(later, loader())
+    else:
+        with pytest.warns(UserWarning, match="start with another '_counts'"):
+            trainer(tmp_path / "a", {"slices": 1}).fit(later, loader())
+        assert bits(later) == bits(fit(tmp_path / "b", factory=counting(15), merged={"slices": 1})[0])
 
 
 def shift(name):

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from tests.methods.sharded.common import bits, cost, placed, stage_files, without
 from tests.methods.sharded.merging import fit, started, trainer
 
+pytestmark = pytest.mark.filterwarnings("error:.*stored stages again")
 PEOPLE = [name for shard in range(2) for part in (0, 2) for name in placed(shard, part)[:2]]
 
 
