@@ -30,7 +30,10 @@ from lightning_unlearn.store.state import Digests, combine, named_tensors, plain
 
 _PUBLIC = "The backbone never saw the forgotten rows."
 _ALONE = "Each row's features and target were computed from that row alone, with no statistics of other rows."
-_UNREAD = "The rows that a `fit` found in the cache, and did not read again, had not changed since they were cached."
+_UNREAD = (
+    "The rows that a `fit` found in the cache, and did not read again or found within rounding of their records, had "
+    "not changed since they were cached."
+)
 _UNCONFIRMED = "The features that release 0.1 cached were undamaged when they got their checksums."
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from lightning_unlearn.errors import UnlearningError
-from lightning_unlearn.methods.heads.encoder import FINE, ROUGH, Encoder
+from lightning_unlearn.methods.heads.encoder import FINE, ROUGH, SAME, Encoder
 from lightning_unlearn.methods.heads.feature_pass import encode_rows
 from lightning_unlearn.methods.heads.features import FeatureRows, Records, check_same_kind, joined
 from lightning_unlearn.methods.heads.reading import Order
@@ -21,7 +21,7 @@ from lightning_unlearn.methods.heads.store import HeadState, HeadStore, new_key
 from lightning_unlearn.modules.batches import unpack_pair
 from lightning_unlearn.records.idsets import NO_IDS, Ids, contains, name_some, tally, union, without
 from lightning_unlearn.store import checkpoints
-from lightning_unlearn.store.state import digest
+from lightning_unlearn.store.state import digest, named_tensors
 
 SAMPLE = 256  # cached rows that are read again, to see whether the data has changed
 PASS_FILE = "pass.pt"  # says what the cache's uncommitted records are. No commit names it, so any tidying deletes it
@@ -41,6 +41,9 @@ class Caching:
         bits = [8 * tensor.itemsize for tensor in probe.backbone.parameters() if tensor.is_floating_point()]
         rough = self.store.state.rough or "16" in run.trainer.precision or min(bits, default=32) < 32
         self.store, self._share = self.store.but(rough=rough), ROUGH if rough else FINE
+        if not named_tensors(probe.backbone):  # ready features have no rounding to allow for
+            self._share = SAME
+        self._near = False  # some rows were taken for unchanged, though they differ slightly
 
     def due(self, damaged: Ids) -> Ids:
         """The ids whose rows must be read: those that are new, have more rows, have changed, or are `damaged`."""
@@ -71,7 +74,7 @@ class Caching:
         if len(known):
             rank_zero_info(f"{len(known):,} rows are cached already, and {len(changed):,} of their ids have changed.")
         unread = not (everything and (compared or not len(known))) or (store.state.unread and absent > 0)
-        self.store = store.but(unread=unread, reader=self._reader)
+        self.store = store.but(unread=unread or self._near, reader=self._reader)
         return due
 
     def append(self, due: Ids, check: Callable[[HeadState], None]) -> Order:
@@ -117,7 +120,9 @@ class Caching:
                 index = RowIndex.empty().replaced(NO_IDS, order.ids[:done], start)
                 differences, compared = self._sample(order[:done], grown, index)
                 if len(differences) and not differences.any():
-                    return store.but(unread=old.state.unread or not compared or len(differences) < done), done
+                    return store.but(
+                        unread=old.state.unread or not compared or self._near or len(differences) < done
+                    ), done
         old.tidy()
         return old.but(keys=[*old.state.keys, [start, new_key()]]) if len(order) else old, 0
 
@@ -154,12 +159,19 @@ class Caching:
 
     def _differences(self, records: Records, order: Order, store: HeadStore, index: RowIndex) -> NDArray[np.bool_]:
         check_same_kind([store.cache.dtype, records.dtype])
+        found, slight = (self._beyond(share, records, order, store, index) for share in (self._share, SAME))
+        self._near |= bool((slight.any(axis=1) & ~found.any(axis=1)).any())
+        return found
+
+    def _beyond(
+        self, share: float, records: Records, order: Order, store: HeadStore, index: RowIndex
+    ) -> NDArray[np.bool_]:
         cached = store.cache.records()
         places = index.positions[np.searchsorted(index.ids, order.ids) + order.turns]
-        differences = self.encoder.differ(cached[places], records, self._share)
+        differences = self.encoder.differ(cached[places], records, share)
         for row in np.flatnonzero(differences.any(axis=1) & (index.counts(order.ids) > 1)):
             # An id's rows may come in another order, or only some of them.
-            others = self.encoder.differ(cached[index.find(order.ids[[row]])], records[[row]], self._share)
+            others = self.encoder.differ(cached[index.find(order.ids[[row]])], records[[row]], share)
             differences[row] = others[others.sum(axis=1).argmin()]
         return differences
 

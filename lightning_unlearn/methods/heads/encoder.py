@@ -1,11 +1,13 @@
 """From a loader's rows to the cache's records, on one rank. A record depends on its own row alone."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch import Trainer
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -15,6 +17,7 @@ from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.mechanisms.fixed_point import DIGIT_SCALES, MAX_VALUE, UNIT, digit_rows
+from lightning_unlearn.mechanisms.generators import held_generators, reseeded
 from lightning_unlearn.mechanisms.seeding import seeded
 from lightning_unlearn.methods.heads.features import Records, as_records, joined
 from lightning_unlearn.methods.heads.reading import Order, random_state, read
@@ -24,6 +27,7 @@ from lightning_unlearn.records.idsets import Ids, name_some
 
 # Shares of a row's norm by which another batch or device may move it: in float32, and in fewer bits.
 FINE, ROUGH = 0.002, 0.05
+SAME = 1e-5  # and by which float32 alone may
 _REPEATS = 4  # of a reading, before it is taken to have no randomness of its own
 
 
@@ -31,7 +35,8 @@ _REPEATS = 4  # of a reading, before it is taken to have no randomness of its ow
 class Encoder:
     """Reads batches whole, until it sees a `collate_fn`, a hook or the backbone draw random numbers for one.
 
-    With `raw`, the records hold the digits of the backbone's features, and not rows of norm 1.
+    With `raw`, the records hold the digits of the backbone's features, and not rows of norm 1. `largest` is the most
+    input values that a row has had so far, padding included.
     """
 
     run: Run
@@ -39,6 +44,7 @@ class Encoder:
     rows: Rows
     raw: bool
     alone: bool = False
+    largest: int = 0
 
     @property
     def size(self) -> int:
@@ -64,6 +70,17 @@ class Encoder:
                     break
                 done += 1
                 yield records
+                if self.alone != order.alone:
+                    break
+
+    def remembers(self, order: Order) -> bool:
+        """Whether a hook or the backbone gives the very same batch other features, once it has met other rows."""
+        (batches,) = read(self.rows, [replace(order, alone=True)], one_worker=True)
+        generators, made = held_generators([self.probe, vars(self.run.trainer)["datamodule"]], (Trainer,)), []
+        for places in (range(len(order)), [0, 0], range(len(order))):
+            with reseeded(generators, 0):
+                made.append(self._alone([copy.deepcopy(batches[place]) for place in places], order[list(places)]))
+        return bool(self.differ(made[0], made[2], self.rounding).any())
 
     def steady(self, orders: Sequence[Order]) -> list[Records] | None:
         """The records of each order, or `None` if they vary, as when the data set has a generator of its own."""
@@ -116,6 +133,8 @@ class Encoder:
         return self.probe.unpack(batch_on_device(self.run.trainer, batch))
 
     def _encode(self, inputs: Any, targets: Any, ids: Ids) -> Records:
+        values = sum(leaf.numel() for leaf in tree_flatten(inputs)[0] if isinstance(leaf, Tensor))
+        self.largest = max(self.largest, values // len(ids))
         with self.run.trainer.precision_plugin.forward_context():
             features, stretch = _digits(self.probe.raw_features(inputs)) if self.raw else self.probe.encode(inputs)
         if not isinstance(targets, Tensor) or targets.is_complex():

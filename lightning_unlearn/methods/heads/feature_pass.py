@@ -41,23 +41,31 @@ def encode_rows(encoder: Encoder, order: Order, done: int = 0, title: str = "Cac
 def _spot_checked(encoder: Encoder, batches: list[Order]) -> Iterator[Records]:
     """Each batch's records. Of batches 0, 1, 2, 4, 8 and so on, some rows are read again without the others.
 
-    Such a row goes with a copy of itself, since a backbone that ends in `squeeze()` cannot take one row.
+    So are those of a batch with longer rows than any before it, which its other rows are padded to.
     """
-    groups = [[batch] for batch in batches]
-    for number, batch in enumerate(batches):
-        if not number & (number - 1) and len(batch) > 1:
-            groups[number] += [batch[[place, place]] for place in _spots(len(batch))]
+    groups = [[batch, *(() if number & (number - 1) else _pairs(batch))] for number, batch in enumerate(batches)]
     made = encoder.records([order for group in groups for order in group])
-    for group in groups:
-        records = list(islice(made, len(group)))
-        if (turn := _moved(encoder, *records)) is not None and _confirmed(encoder, group[0], turn):
-            raise UnlearningError(
-                "A row's features or target depend on the other rows of its batch, so a request would not forget the "
-                "row that it names. Something reorders the rows or mixes them: look at the data set's `__getitems__`, "
-                "the `collate_fn`, the batch-transfer hooks and the backbone. Keep the order, pad on the right and "
-                "mask the padding, and take no statistics over the batch. With `batch_size=1` no row has others."
-            )
-        yield records[0]
+    for batch, *pairs in groups:
+        largest, (records, *apart) = encoder.largest, islice(made, 1 + len(pairs))
+        if not pairs and encoder.largest > largest:
+            apart = list(encoder.records(_pairs(batch), one_worker=True))
+        if (turn := _moved(encoder, records, *apart)) is not None:
+            if (confirmed := _confirmed(encoder, batch, turn)) or (confirmed is None and encoder.remembers(batch)):
+                raise UnlearningError(
+                    "A row's features or target depend on the other rows of its batch, or of earlier ones, so a "
+                    "request would not forget the row that it names. Something reorders the rows or mixes them: look "
+                    "at the data set's `__getitems__`, the `collate_fn`, the batch-transfer hooks and the backbone. "
+                    "Keep the order, pad on the right and mask the padding, and take no statistics over rows."
+                )
+            if confirmed is None and not encoder.alone:  # a generator out of reach may be mixing them
+                encoder.alone = True
+                (records,) = encoder.records([batch], one_worker=True)
+        yield records
+
+
+def _pairs(batch: Order) -> list[Order]:
+    """Each spot with a copy of itself, since a backbone that ends in `squeeze()` cannot take one row."""
+    return [batch[[place, place]] for place in _spots(len(batch))] if len(batch) > 1 else []
 
 
 def _spots(rows: int) -> list[int]:
@@ -72,11 +80,14 @@ def _moved(encoder: Encoder, batch: Records, *pairs: Records) -> int | None:
     return max(moved, key=lambda turn: encoder.distances(batch, alone[turn][1])[alone[turn][0]], default=None)
 
 
-def _confirmed(encoder: Encoder, batch: Order, turn: int) -> bool:
-    """Rounding may depend on a batch's size, so only copies that fill the batch are held to the narrow tolerance."""
+def _confirmed(encoder: Encoder, batch: Order, turn: int) -> bool | None:
+    """Rounding may depend on a batch's size, so only copies that fill the batch are held to the narrow tolerance.
+
+    It gives `None` if the records vary from one reading to the next.
+    """
     place = _spots(len(batch))[turn]
     if not (again := encoder.steady([batch, batch[[place] * len(batch)], batch[[place, place]]])):
-        return False
+        return None
     whole, copies, pair = again
     return _has_moved(encoder, whole, place, copies[:1]) or bool(encoder.differ(copies[:1], pair[:1], ROUGH).any())
 

@@ -1,10 +1,11 @@
 """A forgotten row must leave nothing in the others' features, not even its length through their padding."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from lightning_unlearn import LayerFeatures, LinearProbe, Ridge, UnlearningError
 from tests.support import fitted
@@ -80,3 +81,44 @@ def test_rounding_that_follows_the_batchs_size_is_not_taken_for_one():
 def test_a_backbone_that_is_random_in_eval_mode_is_refused():
     with pytest.raises(ValueError, match="other features each time"):
         LayerFeatures(nn.Sequential(Shifted(torch.randn_like), nn.Linear(6, 4)), {"1": 1}, example=torch.zeros(2, 6))
+
+
+def marked_rows():
+    """The last feature is 0 in all but row 26."""
+    inputs = torch.randn(48, 6, generator=torch.Generator().manual_seed(0))
+    inputs[:, -1] = torch.arange(48) == 26
+    return TensorDataset(inputs, torch.arange(48) % 3)
+
+
+def test_mixup_with_a_generator_of_its_own_gets_one_row_at_a_time():
+    def mixup(rows, generator=np.random.default_rng(0)):  # noqa: B008
+        (inputs, labels), share = default_collate(rows), generator.uniform(0.6, 1)
+        return share * inputs + (1 - share) * inputs.roll(1, 0), labels
+
+    trainer, model = fitted(Ridge(), LinearProbe(nn.Identity(), 6, 3), DataLoader(marked_rows(), 8, collate_fn=mixup))
+    assert model.head.weight[:, 5].any()
+    trainer.unlearn([26])
+    assert not model.head.weight[:, 5].any()
+
+
+class RunningMean(nn.Module):
+    mean = 0
+
+    def forward(self, rows):
+        self.mean = 0.9 * self.mean + 0.1 * rows.mean(dim=0)
+        return rows - self.mean
+
+
+def test_a_backbone_that_remembers_earlier_batches_is_refused():
+    with pytest.raises(UnlearningError, match="or of earlier ones"):
+        fitted(Ridge(), LinearProbe(RunningMean(), 6, 3), DataLoader(marked_rows(), 8))
+
+
+def test_the_batch_of_a_rare_long_row_is_checked():
+    def padded(batch):
+        texts, labels = zip(*batch, strict=True)
+        return nn.utils.rnn.pad_sequence(texts, batch_first=True).mT, torch.stack(labels)
+
+    rows = [(row.expand(40 if row[-1] else 4, -1), label) for row, label in marked_rows()]
+    with pytest.raises(UnlearningError, match="other rows of its batch"):
+        fitted(Ridge(), LinearProbe(nn.AdaptiveAvgPool1d(1), 6, 3), DataLoader(rows, 8, collate_fn=padded))

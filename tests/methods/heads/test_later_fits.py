@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_unlearn import Langevin, Ridge, UnlearningError
+from lightning_unlearn import Langevin, LinearProbe, Ridge, UnlearningError
 from tests.methods.heads.problems import blobs
 from tests.methods.heads.runs import TARGET, fit, people_probe, snapshot, store_of
 from tests.support import People, fitted, in_child, loader, same_bits, trainer_for
@@ -147,3 +147,14 @@ def test_a_killed_pass_does_not_outlive_a_request(ids):
     cache = store_of(callback).cache
     assert cache.path.stat().st_size == 8 * cache.dtype.itemsize
     assert not Path("a/state/pass.pt").exists()
+
+
+@pytest.mark.parametrize("ready", [True, False])
+def test_a_change_as_small_as_rounding_is_cached_again_or_assumed_away(ready):
+    inputs, labels = blobs(40)
+    inputs[:, 0] = 2000
+    model = LinearProbe(torch.nn.Identity() if ready else torch.nn.PReLU(), inputs.shape[1], 3)
+    fit(callback := Ridge(dirpath="a"), inputs, labels, model=model)
+    inputs[17, 2] += 1
+    assert assumes_unread(fit(callback, inputs, labels, model=model)[0].unlearn([0])) != ready
+    assert not ready or same_bits(model, fit(Ridge(dirpath="b"), inputs, labels, rows=range(1, 40))[1])
