@@ -27,8 +27,9 @@ from lightning_unlearn.modules.batches import Output, Unpack, apply_model, input
 from lightning_unlearn.modules.layer_features.module import LayerFeatures
 from lightning_unlearn.modules.linear_head import Form, LinearHead
 from lightning_unlearn.modules.unlearnable import MakeOptimizer
+from lightning_unlearn.records.lineage import Lineage
 from lightning_unlearn.store.backbones import complete
-from lightning_unlearn.store.checkpoints import Stamp, set_stamp
+from lightning_unlearn.store.checkpoints import Stamp, check_intact, set_stamp
 from lightning_unlearn.store.state import named_state
 
 _LOADING: ContextVar[Any] = ContextVar("loading", default=None)  # Lightning does not tell the hook which file it is
@@ -164,6 +165,10 @@ class LinearProbe(LightningModule):
     @class_only
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """As Lightning's. Pass `backbone=`; its weights are restored, for a clean checkpoint from the folder."""
+        if isinstance(checkpoint_path, str | os.PathLike):
+            path = Path(checkpoint_path)
+            if Lineage(path.parent).owns(path) and path.is_file():  # Lightning would read a clean one unchecked
+                check_intact(path)
         token = _LOADING.set(checkpoint_path)
         try:
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)

@@ -156,3 +156,12 @@ def test_curvature_for_another_weight_decay_is_rebuilt():
     assert trainer.unlearn([0]).leftovers
     callback.weight_decay = 1.0
     assert not trainer.unlearn([1]).leftovers
+
+
+def test_a_damaged_clean_checkpoint_is_not_loaded():
+    trainer, model = fit(callback := Ridge(dirpath="a"), *DATA)
+    trainer.unlearn([0])
+    path = callback.checkpoint_path
+    flip(path, path.read_bytes().index(model.head.weight.detach().numpy().tobytes()))
+    with pytest.raises(UnlearningError, match="damaged"):
+        LinearProbe.load_from_checkpoint(path, backbone=model.backbone)
