@@ -156,7 +156,22 @@ def test_a_text_has_the_features_that_it_has_alone(build, side):
     alone = torch.cat([features(input_ids=torch.tensor([text])) for text in TEXTS])
     assert_close(features(**padded(side)), alone, atol=1e-4, rtol=0)
     assert len(features.layers) > 1
-    assert {tap.layout.channels for tap in features._taps.values()} == {16}  # not the vocabulary's logits
+    widths = {tap.layout.channels for tap in features._taps.values()}
+    assert widths == {16, 64 if build is gpt2 else 24}  # the blocks and their hidden units, not the vocabulary's logits
+
+
+def test_hidden_units_are_read_after_their_activation():
+    llama = hf.LlamaModel(hf.LlamaConfig(vocab_size=30, **SMALL))
+    assert LayerFeatures(llama, example=padded("right"), max_features=40).layers == {
+        "layers.1.mlp.act_fn": "opening",
+        "layers.2": 1,
+    }
+
+
+def test_an_example_of_two_tokens_does_not_swap_the_axes():
+    net = hf.XLNetModel(hf.XLNetConfig(vocab_size=30, d_model=16, n_layer=2, n_head=2, d_inner=24))
+    short, long = (LayerFeatures(net, example=padded("right", [text])) for text in ([4, 5], TEXTS[0]))
+    assert torch.equal(short(padded("right")), long(padded("right")))
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from lightning_unlearn.modules.layer_features.layouts import Sides
 from lightning_unlearn.modules.layer_features.tracing import Call
@@ -19,6 +20,19 @@ def blocks_of(root: Call) -> list[Call]:
         return []
     text = any(layout.kind == "sequence" for layout in layouts)
     return blocks if text or sum(call.depth for call in blocks) > root.depth / 2 else []
+
+
+def hidden_units_of(block: Call) -> Call | None:
+    """The activation within a transformer block's feed-forward part: its last wider output that has no weights."""
+    own = block.layout
+    assert own is not None
+    wider = [
+        call
+        for call in block.walk()
+        if not call.depth and call.layout is not None and call.layout.channels > own.channels
+        if replace(call.layout, channels=own.channels) == own
+    ]
+    return wider[-1] if wider else None
 
 
 def stages_of(root: Call) -> list[Call]:

@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
-from lightning_unlearn.modules.layer_features.architecture import blocks_of, stages_of
+from lightning_unlearn.modules.layer_features.architecture import blocks_of, hidden_units_of, stages_of
 from lightning_unlearn.modules.layer_features.pooling import Pooling
 from lightning_unlearn.modules.layer_features.taps import Tap, calls_by_key
 from lightning_unlearn.modules.layer_features.tracing import Call
 
 MAX_FEATURES = 4096
+MAX_TEXT_FEATURES = 6144
 
 _FINEST = 8  # a finer grid mostly records where things are, not what they are
 _STAGES = ((-2, 2), (-1, 1), (-3, 4), (-4, 2))  # from the end, the most useful first, with their shares of the width
 _DEPTHS = (1, 2 / 3, 1 / 3, 5 / 6, 1 / 2, 1 / 6)  # of a stack of blocks, the most useful first
+_HIDDEN_DEPTHS = (5 / 6, 1, 2 / 3, 1 / 3)
 
 
 def chosen_taps(root: Call, limit: int | None) -> dict[str, Tap]:
@@ -27,7 +30,8 @@ def chosen_taps(root: Call, limit: int | None) -> dict[str, Tap]:
         wishes = [(call, 1) for call in shares]
     else:
         raise ValueError("The backbone has no layers with weights to choose from. Name them in `layers`.")
-    room = limit or max(MAX_FEATURES, Tap.of(*wishes[0]).width)
+    first = Tap.of(*wishes[0])
+    room = limit or max(MAX_TEXT_FEATURES if first.layout.kind == "sequence" else MAX_FEATURES, first.width)
     taps = _refined(_granted(wishes, room), shares, room)
     keys = {call: key for key, call in reversed(calls_by_key(root).items())}
     return {keys[call]: taps[call] for call in sorted(taps, key=lambda call: call.end)}
@@ -35,13 +39,23 @@ def chosen_taps(root: Call, limit: int | None) -> dict[str, Tap]:
 
 def _in_stack(blocks: Sequence[Call]) -> tuple[list[tuple[Call, Pooling]], dict[Call, int]]:
     """The poolings wanted of a stack of like blocks, the best first, and the blocks whose grids may grow."""
-    calls = list(dict.fromkeys(blocks[max(round(depth * len(blocks)), 1) - 1] for depth in _DEPTHS))
+    calls = _at(_DEPTHS, blocks)
     layout = Tap.of(calls[0]).layout
     if layout.kind == "sequence":
-        poolings: tuple[Pooling, ...] = (1, "opening")
-        return [(call, pooling) for call in calls for pooling in poolings], {}
+        return _in_text(blocks, calls), {}
     tokens: list[tuple[Call, Pooling]] = [(calls[0], "first")] if layout.extra else []
     return [*tokens, *((call, 1) for call in calls[:4])], dict.fromkeys(calls[1:4] or calls, 1)
+
+
+def _in_text(blocks: Sequence[Call], calls: Sequence[Call]) -> list[tuple[Call, Pooling]]:
+    """A block's hidden units respond to words and phrases that its output, being narrower, adds together."""
+    hidden = [hidden_units_of(block) for block in _at(_HIDDEN_DEPTHS, blocks)]
+    openings = [call for pair in zip_longest(hidden, calls[1:]) for call in pair if call is not None]
+    return [(calls[0], 1), *((call, "opening") for call in (*openings, calls[0])), *((call, 1) for call in calls[1:])]
+
+
+def _at(depths: Sequence[float], blocks: Sequence[Call]) -> list[Call]:
+    return list(dict.fromkeys(blocks[max(round(depth * len(blocks)), 1) - 1] for depth in depths))
 
 
 def _granted(wishes: Sequence[tuple[Call, Pooling]], room: int) -> dict[Call, Tap]:

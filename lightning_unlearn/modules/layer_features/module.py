@@ -36,8 +36,8 @@ class LayerFeatures(nn.Module):
             `"opening"` a mean that favours a text's first tokens. A list gives several blocks. By default they are
             chosen from the architecture and `max_features`.
         example: A batch of inputs: a tensor, or a mapping of keyword arguments. Only its shapes and types are read.
-        max_features: The most features for a row; 4,096 if the layers are chosen. A `Ridge` request takes time as
-            its cube, and memory as its square.
+        max_features: The most features for a row; if the layers are chosen, 4,096, or 6,144 for text. A `Ridge` request
+            takes time as its cube, and memory as its square.
         flip: Average an image's features with its mirror image's. This doubles the backbone's work, and suits only
             labels that a flip does not change.
 

@@ -75,9 +75,11 @@ class Call:
 
 def stand_in(example: Any, device: torch.device | None) -> Any:
     """`ROWS` rows of ones with the example's shapes and types. A one is a valid pixel, token and mask entry."""
+    text = isinstance(example, Mapping) and "input_ids" in example
 
     def fill(tensor: Tensor) -> Tensor:
-        return torch.ones((ROWS, *tensor.shape[1:]) if tensor.ndim else (), dtype=tensor.dtype, device=device)
+        shape = (ROWS + 1,) if text and tensor.shape[1:] == (ROWS,) else tensor.shape[1:]  # or it passes for the rows
+        return torch.ones((ROWS, *shape) if tensor.ndim else (), dtype=tensor.dtype, device=device)
 
     filled = apply_to_collection(dict(example) if isinstance(example, Mapping) else example, Tensor, fill)
     if isinstance(filled, dict):  # but RoBERTa has one type of token, and in torch's mask a one is padding
