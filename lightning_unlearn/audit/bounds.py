@@ -1,6 +1,7 @@
 """Lower bounds on ε from counts of guesses, and an upper bound on noise. Each fails with probability at most α."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import special, stats
@@ -68,6 +69,20 @@ def matching_bound(sets: int, guesses: int, correct: int, *, alpha: float, delta
     _check(alpha, delta, "guesses", guesses, correct=correct)
     least = float(special.betaincinv(correct, guesses - correct + 1, alpha)) if correct else 0.0
     return math.log(max(1.0, sets * (least - delta)))
+
+
+def rank_bound(ranks: Sequence[int], candidates: int, *, alpha: float, delta: float = 0.0) -> float:
+    """ε ≥ ln((α − δ) / P[Γ(k) ≥ Σ ln(n/r)]), when k secrets had the ranks r among n candidates each.
+
+    The reference never saw which were planted, so against it each rank is uniform, and ln(n/r) below an exponential.
+
+    >>> round(rank_bound([1, 1, 2, 1], 64, alpha=0.05), 3)
+    6.238
+    """
+    _check(alpha, delta, "candidates", candidates, rank=max(ranks))
+    total, terms = float(np.log(candidates / np.array(ranks)).sum()), np.arange(len(ranks))
+    log_tail = special.logsumexp(stats.poisson.logpmf(terms, total))  # `gamma.sf` underflows
+    return max(0.0, math.log(alpha - delta) - float(log_tail)) if alpha > delta else 0.0
 
 
 def spread_bound(gaps: Floats, *, alpha: float) -> float:

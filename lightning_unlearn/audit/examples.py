@@ -63,6 +63,7 @@ EXAMPLES: dict[str, tuple[Callable[[], Any], Callable[[], LightningModule]]] = {
     "NoisyFinetune": (lambda: lu.NoisyFinetune(**_BUDGET), network),
     "Retrain": (lambda: lu.Retrain(), network),
     "SISA": (lambda: lu.SISA(slices=2), ensemble),
+    "MergedShards": (lambda: lu.MergedShards(shards=2, slices=2), network),
     "Langevin": (lambda: lu.Langevin(**_BUDGET), network),
     "PrivateTraining": (lambda: lu.PrivateTraining(**_BUDGET, max_forget=100), network),
     "Ridge": (lambda: lu.Ridge(), probe),

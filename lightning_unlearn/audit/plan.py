@@ -69,7 +69,7 @@ def audit(
         title: For the report.
         progress: Show a bar on standard error.
     """
-    _check_subject(method, model, trainer)
+    check_subject(method, model, trainer)
     alpha, canaries = check_number("alpha", alpha, below=1), check_count("canaries", canaries)
     if not (predict is None or callable(predict)):
         raise ValueError(f"`predict` must be a function of the model and a batch, but got {predict!r}.")
@@ -85,7 +85,7 @@ def audit(
 
     with own_seeds(), quiet(), warnings.catch_warnings(record=True) as caught:
         split = split_rows(train, test, canaries if forget is None else forget, canaries, label, drawing)
-        _check_factory(model)
+        check_factory(model)
         with tqdm(total=3 + int(shadows) + many, unit="run", file=sys.stderr, disable=not progress) as bar:
 
             def done() -> None:
@@ -120,7 +120,8 @@ def audit(
     return Report(str(title), method.name, now(), alpha, settings, certificate, comparison, played, found)
 
 
-def _check_subject(method: object, model: object, trainer: Any) -> None:
+def check_subject(method: object, model: object, trainer: Any) -> None:
+    """Refuse what no audit can run."""
     if not isinstance(method, Method | Claimed):
         raise ValueError(
             f"`method` must be an unlearning callback, such as `Retrain()`, or `Claimed(function)`, but got {method!r}."
@@ -140,7 +141,8 @@ def _check_subject(method: object, model: object, trainer: Any) -> None:
         raise UnlearningError("An audit needs fresh noise in every run. Leave out `noise_seed`.")
 
 
-def _check_factory(factory: Callable[[], object]) -> None:
+def check_factory(factory: Callable[[], object]) -> None:
+    """Refuse models through which one run would reach the next."""
     first, second = factory(), factory()
     if not (isinstance(first, LightningModule) and isinstance(second, LightningModule)):
         raise ValueError(

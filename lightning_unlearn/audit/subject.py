@@ -24,6 +24,7 @@ from lightning_unlearn._lightning.callbacks import training_copies
 from lightning_unlearn.audit.attacks import Floats, as_logits, margins
 from lightning_unlearn.audit.rows import Places, Split
 from lightning_unlearn.audit.weights import Weights
+from lightning_unlearn.data.ids import IdSource
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.engine.trainer import Trainer
 from lightning_unlearn.errors import UnlearningError, check_number
@@ -110,31 +111,35 @@ class Subject:
         if seeds is None:
             start, fit = (int(self.seeds.integers(2**32)) for _ in range(2))
             seeds = Seeds(start, fit, derive_seed(fit, "secret"))
-        _reseed(seeds.start)
+        reseed_globals(seeds.start)
         model = self.factory()
-        _reseed(seeds.fit)  # a factory that fixes the seed would make every run the same
+        reseed_globals(seeds.fit)  # a factory that fixes the seed would make every run the same
         with tempfile.TemporaryDirectory(prefix="audit-") as folder, pinned_seeds(seeds.secret):
-            yield Trial(self, model, self._trainer(model, Path(folder), plain), extra, seeds)
+            method = self.method if isinstance(self.method, Method) and not plain else None
+            yield Trial(self, model, trial_trainer(method, None, self.flags, model, Path(folder)), extra, seeds)
         self.done()
 
-    def _trainer(self, model: LightningModule, folder: Path, plain: bool) -> Trainer:
-        """It trains as the user's does. Their logs, checkpoints and lineage belong to the real model, and stay out."""
-        flags = {name: value for name, value in self.flags.items() if name not in ("logger", "callbacks", *_QUIET)}
-        given = [*_listed(self.flags.get("callbacks")), *_listed(model.configure_callbacks())]
-        vars(model)["configure_callbacks"] = list
-        wanted = [callback for callback in given if not isinstance(callback, Method | ProgressBar)]
-        callbacks = copy.deepcopy(training_copies([(callback, callback) for callback in wanted], folder))
-        flags = {"devices": 1, **copy.deepcopy(flags), **_QUIET, "default_root_dir": folder}
-        flags["enable_checkpointing"] = any(isinstance(callback, Checkpoint) for callback in callbacks)
-        if isinstance(self.method, Method) and not plain:
-            method = copy.deepcopy(self.method)
-            method.given_dirpath = method.dirpath = folder / "lineage"
-            method.ids = None
-            callbacks.append(method)
-        trainer = Trainer(callbacks=callbacks, logger=DummyLogger(), **flags)
-        if trainer.world_size > 1:
-            raise UnlearningError("An audit runs in one process. Leave `devices` and `num_nodes` out of `trainer`.")
-        return trainer
+
+def trial_trainer(
+    method: Method | None, ids: IdSource, given_flags: Mapping[str, Any], model: LightningModule, folder: Path
+) -> Trainer:
+    """It trains as the user's does. Their logs, checkpoints and lineage belong to the real model, and stay out."""
+    flags = {name: value for name, value in given_flags.items() if name not in ("logger", "callbacks", *_QUIET)}
+    given = [*_listed(given_flags.get("callbacks")), *_listed(model.configure_callbacks())]
+    vars(model)["configure_callbacks"] = list
+    wanted = [callback for callback in given if not isinstance(callback, Method | ProgressBar)]
+    callbacks = copy.deepcopy(training_copies([(callback, callback) for callback in wanted], folder))
+    flags = {"devices": 1, **copy.deepcopy(flags), **_QUIET, "default_root_dir": folder}
+    flags["enable_checkpointing"] = any(isinstance(callback, Checkpoint) for callback in callbacks)
+    if method is not None:
+        method = copy.deepcopy(method)
+        method.given_dirpath = method.dirpath = folder / "lineage"
+        method.ids = ids
+        callbacks.append(method)
+    trainer = Trainer(callbacks=callbacks, logger=DummyLogger(), **flags)
+    if trainer.world_size > 1:
+        raise UnlearningError("An audit runs in one process. Leave `devices` and `num_nodes` out of `trainer`.")
+    return trainer
 
 
 @contextmanager
@@ -149,7 +154,8 @@ def own_seeds() -> Iterator[None]:
         os.environ.update({} if noted is None else {_GLOBAL_SEED: noted})
 
 
-def _reseed(seed: int) -> None:
+def reseed_globals(seed: int) -> None:
+    """Seed the global generators for one run."""
     os.environ.pop(_GLOBAL_SEED, None)  # a request would go back to it, and be the same in every run
     random.seed(seed)
     np.random.seed(seed)
@@ -179,7 +185,7 @@ class Trial:
     def unlearn(self) -> Trace:
         """Forget the extra rows."""
         before, seed = Weights.of(self.model), derive_seed(self.seeds.fit, "request")
-        _reseed(seed >> 32)  # where the fit left the generators may depend on its rows
+        reseed_globals(seed >> 32)  # where the fit left the generators may depend on its rows
         started = time.perf_counter()
         with pinned_seeds(seed):
             claim = self._request()

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_unlearn.mechanisms.modes import evaluating
+
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -18,10 +20,8 @@ def class_axis(network: nn.Module, run: Callable[[], Tensor]) -> int:
     (-1, 1)
     """
     ran: list[Any] = []
-    with ExitStack() as stack, torch.no_grad():
+    with ExitStack() as stack, torch.no_grad(), evaluating(network):
         for layer in network.modules():
-            stack.callback(setattr, layer, "training", layer.training)
-            layer.training = False
             if isinstance(layer, (nn.Linear, *_CONVOLUTIONS)):
                 stack.enter_context(layer.register_forward_hook(lambda layer, *_: ran.append(layer)))
         output = run()

@@ -9,11 +9,13 @@ from weakref import WeakKeyDictionary
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
 from lightning_unlearn.errors import UnlearningError, check_count, first_few
+from lightning_unlearn.mechanisms.modes import evaluating
 from lightning_unlearn.modules.batches import Output, Unpack, apply_model, inputs_of, unpack_pair
 from lightning_unlearn.modules.class_axis import class_axis
 from lightning_unlearn.store.checkpoints import Stamp, set_stamp
@@ -109,6 +111,17 @@ class ShardedModule(LightningModule):
             layer.training = True
         self._hold_shared(member)
         return member
+
+    def size_lazy_layers(self, member: LightningModule, batch: Any) -> None:
+        """Give a member's lazy layers their sizes, by a pass over zeros in the shape of a batch."""
+
+        with torch.no_grad(), evaluating(member):
+            features = self.features(_zeros_for(self, self.unpack(batch)[0]))
+            _apply(member, _zeros_for(member, features), self.output if self.backbone is None else None)
+        if left := [name for name, tensor in named_tensors(member).items() if nn.parameter.is_lazy(tensor)]:
+            raise UnlearningError(
+                f"`forward` does not reach the lazy {first_few(left)}. Give those layers their sizes."
+            )
 
     def public_names(self) -> list[str]:
         """The tensors that never see the data: the backbone's, and the frozen ones that the members share."""
@@ -294,6 +307,14 @@ def _apply(module: nn.Module, inputs: Any, output: Output | None) -> Tensor:
     return apply_model(module, inputs, output)
 
 
+def _zeros_for(module: LightningModule, values: Any) -> Any:
+    def zeros(tensor: Tensor) -> Tensor:
+        dtype = module.dtype if tensor.is_floating_point() else tensor.dtype
+        return torch.zeros(tensor.shape, dtype=dtype, device=module.device)
+
+    return apply_to_collection(values, Tensor, zeros)
+
+
 def _classes_first(outputs: Tensor, axis: int) -> Tensor:
     return outputs.movedim(axis + (axis > 0), 2)
 
@@ -325,8 +346,6 @@ def _checked(member: object) -> LightningModule:
         )
     if not is_overridden("forward", member):
         raise ValueError(f"{type(member).__name__} needs a `forward`, whose outputs the ensemble aggregates.")
-    if any(map(nn.parameter.is_lazy, named_tensors(member).values())):
-        raise ValueError("The members have lazy layers. Give their sizes, or run a batch of zeros in `factory`.")
     return member
 
 
@@ -334,7 +353,11 @@ def _in_common(member: nn.Module, other: nn.Module) -> list[str]:
     """The names of a member's tensors whose memory `other` holds too."""
 
     def memory(module: nn.Module) -> dict[str, tuple[torch.device, int]]:
-        tensors = {name: tensor for name, tensor in named_tensors(module).items() if tensor.numel()}
+        tensors = {
+            name: tensor
+            for name, tensor in named_tensors(module).items()
+            if not nn.parameter.is_lazy(tensor) and tensor.numel()
+        }
         return {
             name: (tensor.device, id(tensor) if tensor.is_sparse else tensor.untyped_storage().data_ptr())
             for name, tensor in tensors.items()

@@ -3,17 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from lightning_unlearn._lightning import host
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.mechanisms.generators import reseeded
 from lightning_unlearn.mechanisms.seeding import derive_seed, seeded
+from lightning_unlearn.methods.sharded.batches import Reader, read_through
 from lightning_unlearn.methods.sharded.inventory import CLOSED, Entry, attributes, inventory
 from lightning_unlearn.methods.sharded.members import Members, Start, base_of, not_finite
 from lightning_unlearn.methods.sharded.stages import Stage
@@ -48,6 +50,9 @@ class Ensemble(Members):
     def __init__(self, name: str, run: Run, seed: int) -> None:
         self._model = sharded(run.model)
         super().__init__(name, run, self._model.shards, seed)
+        with seeded(0, run.device):
+            for member in self._model.members:
+                self._size(cast(LightningModule, member))
         run.trainer.precision_plugin.convert_module(run.model)  # a fit is about to, and digests must not differ by it
         factory = UserCode([self._model.factory], CLOSED)
         self._factory_generators = factory.generators()
@@ -130,7 +135,21 @@ class Ensemble(Members):
     def _new(self, shard: int) -> LightningModule:
         seed = derive_seed(self.seed, "member", shard)
         with seeded(seed, self.run.device), reseeded(self._factory_generators, seed):
-            return self._model.new_member()
+            return self._size(self._model.new_member())
+
+    def _size(self, member: LightningModule) -> LightningModule:
+        if any(isinstance(layer, LazyModuleMixin) for layer in member.modules()):
+            self._model.size_lazy_layers(member, self._example)
+        return member
+
+    @cached_property
+    def _example(self) -> Any:
+        """A batch as a step would get it, for its shapes."""
+        rows, holder = self.run.counted, self._data if self._hooks else self._model
+        (batch,) = read_through(Reader(rows), rows, [(0, rows.indices[[0, -1]])])
+        with seeded(0, self.run.device):
+            batch = holder.transfer_batch_to_device(holder.on_before_batch_transfer(batch, 0), self._model.device, 0)
+            return holder.on_after_batch_transfer(batch, 0)
 
     @cached_property
     def _witness(self) -> LightningModule:

@@ -225,3 +225,18 @@ def test_no_stage_holds_a_frozen_layer_that_the_factory_makes(tmp_path):
     assert "net.4.weight" in stored and "net.0.weight" not in stored
     with seeded(derive_seed(0, "member", 1)):
         assert torch.equal(model.members[1].net[0].weight, factory().net[0].weight)
+
+
+def test_lazy_layers_get_their_sizes_and_nothing_else_from_the_rows(tmp_path):
+    def factory():
+        member = Member()
+        member.net[0], member.net[1] = nn.LazyLinear(6), nn.LazyBatchNorm1d()
+        return member
+
+    options, gone = {"sisa": {"slices": 1}, "max_epochs": 1}, NAMES[:1]
+    model, later = fit(tmp_path / "a", factory=factory, **options)[0], ShardedModule(factory, 2)
+    later.load_state_dict(model.state_dict())
+    again = trainer(tmp_path / "a", **options)
+    again.unlearn(gone, model=later, train_dataloaders=loader()).verify(later)
+    assert cost(again)["stages"] == 1
+    assert bits(later) == bits(fit(tmp_path / "b", loader(without(gone)), factory, **options)[0])

@@ -113,7 +113,6 @@ NETWORK, TABLE = nn.Linear(4, 2), torch.zeros(3, 4)
         ({"factory": UnlearnableModule(NETWORK)}, "must make a new member"),
         ({"factory": lambda: nn.Linear(4, 2)}, "must return a LightningModule"),
         ({"factory": L.LightningModule}, "needs a `forward`"),
-        ({"factory": lambda: UnlearnableModule(nn.LazyLinear(2))}, "lazy layers"),
         ({"factory": lambda: UnlearnableModule(NETWORK), "shards": 1}, "share the trainable 'model.weight'"),
         ({"factory": lambda: UnlearnableModule(nn.Embedding.from_pretrained(TABLE, False))}, "share the trainable"),
         ({"shards": 0}, "`shards`"),
