@@ -137,7 +137,7 @@ def digest_of(model: nn.Module | str | os.PathLike[str], layout: str | None = No
         UnlearningError: if the file leaves out trained weights, whatever its stamp says of them.
     """
     if isinstance(model, nn.Module):
-        return Digests.of(model).model
+        return Digests.of(model, trusted=False).model
     state, buffers, absent = _parts(Path(model))
     if not holds_trained(state, {*absent, *buffers}, layout):
         missing = sorted({*absent, *buffers} - set(map(plain_name, state)))

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
@@ -14,9 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
+from xxhash import xxh3_128_intdigest
 
 EXTRA_STATE = "_extra_state"
 _SMALL = 1 << 16  # a larger plain tensor is taken for data, which training does not write to
+_MOST_RECALLED = 1 << 14
+_RECALLED: dict[tuple[torch.dtype, torch.Size, int], str] = {}
 
 
 def plain_name(name: str) -> str:
@@ -92,17 +95,34 @@ def digest(value: Any) -> str:
         return "lazy"
     hasher = hashlib.sha256(f"{value.dtype}{tuple(value.shape)}".encode())
     if value.numel():
-        hasher.update(value.detach().to_dense().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+        hasher.update(_bytes_of(value))
     return hasher.hexdigest()
 
 
-def digest_each(values: Mapping[str, Any]) -> dict[str, str]:
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().to_dense().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data
+
+
+def _recalled(value: Any) -> str:
+    """`digest`, but a large tensor that this process has hashed before is known by a checksum, ten times as fast."""
+    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value) or value.numel() <= _SMALL:
+        return digest(value)
+    value = value.cpu()
+    key = (value.dtype, value.shape, xxh3_128_intdigest(_bytes_of(value)))
+    if (text := _RECALLED.get(key)) is None:
+        if len(_RECALLED) > _MOST_RECALLED:
+            _RECALLED.clear()
+        text = _RECALLED[key] = digest(value)
+    return text
+
+
+def digest_each(values: Mapping[str, Any], hashed: Callable[[Any], str] = digest) -> dict[str, str]:
     """The digest of each value, by its plain name."""
     names = map(plain_name, values)
     if sum(v.numel() for v in values.values() if isinstance(v, Tensor) and not nn.parameter.is_lazy(v)) < 1 << 20:
-        return dict(zip(names, map(digest, values.values()), strict=True))
+        return dict(zip(names, map(hashed, values.values()), strict=True))
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # hashlib lets go of the interpreter's lock
-        return dict(zip(names, pool.map(digest, values.values()), strict=True))
+        return dict(zip(names, pool.map(hashed, values.values()), strict=True))
 
 
 def combine(digests: Mapping[str, str]) -> str:
@@ -118,12 +138,16 @@ class Digests:
     saved: frozenset[str]
 
     @classmethod
-    def of(cls, model: nn.Module, known: Mapping[str, str] | None = None) -> "Digests":
-        """Hash a model, except for the entries whose digests are `known`."""
+    def of(cls, model: nn.Module, known: Mapping[str, str] | None = None, *, trusted: bool = True) -> "Digests":
+        """Hash a model, except for the entries whose digests are `known`.
+
+        A checksum catches any accident but not a forgery, so a model that is not `trusted` is hashed in full.
+        """
         saved = {plain_name(name): value for name, value in model.state_dict().items()}
         values = named_tensors(model) | saved
         kept = {name: text for name, text in (known or {}).items() if name in values}
-        return cls(kept | digest_each({k: v for k, v in values.items() if k not in kept}), frozenset(saved))
+        rest = {name: value for name, value in values.items() if name not in kept}
+        return cls(kept | digest_each(rest, _recalled if trusted else digest), frozenset(saved))
 
     @property
     def model(self) -> str:
