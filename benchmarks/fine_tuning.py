@@ -9,7 +9,6 @@ measured twice. A run is saved after each epoch and call, and the next call goes
 
 import json
 import math
-import time
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks.clock import now
 from benchmarks.fine_tuning_tasks import TASKS, parser
 
 
@@ -46,7 +46,7 @@ class FineTuning:
         """Go on to the end of the epoch, or for at most that long."""
         epoch, done = divmod(self.step, self.per_epoch)
         torch.manual_seed(epoch)
-        start, batches = time.perf_counter(), list(self.task.batches(self.rows, shuffle=True))
+        start, batches = now(), list(self.task.batches(self.rows, shuffle=True))
         if done:
             torch.set_rng_state(self.random)
         self.model.train()
@@ -56,9 +56,9 @@ class FineTuning:
             self.optimizer.step()
             self.schedule.step()
             self.timed_steps += timed
-            if time.perf_counter() - start > seconds:
+            if now() - start > seconds:
                 break
-        self.seconds += timed * (time.perf_counter() - start)
+        self.seconds += timed * (now() - start)
         self.random = torch.get_rng_state()
 
     @torch.no_grad()
@@ -112,9 +112,9 @@ def main() -> None:
     run = FineTuning(task, task.splits["train"], rate, arguments.epochs, bfloat16)
     if saved.exists():
         run.load(saved)
-    end = time.perf_counter() + arguments.seconds
-    while run.step < run.steps and time.perf_counter() < end:
-        run.train(end - time.perf_counter(), timed=not arguments.untimed)
+    end = now() + arguments.seconds
+    while run.step < run.steps and now() < end:
+        run.train(end - now(), timed=not arguments.untimed)
         run.save(saved)
         print(f"step {run.step} of {run.steps}; {run.timed_steps} timed, in {run.seconds:.1f} s", flush=True)
     if run.step == run.steps:

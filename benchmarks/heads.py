@@ -7,7 +7,6 @@ Every time is that of a whole `trainer.unlearn` call, with its writes to disk.
 
 import logging
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,6 +23,7 @@ from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.naive_bayes import GaussianNB
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
+from benchmarks.clock import now
 from benchmarks.heads_features import ResNetFeatures, parser, resnet_features
 from lightning_unlearn import CertifiedRemoval, DescentToDelete, LinearProbe, NaiveBayes, NearestCentroid, Newton, Ridge
 from lightning_unlearn.mechanisms.fixed_point import UNIT, unit_rows
@@ -39,9 +39,9 @@ class Remembered(ResNetFeatures):
 
 
 def timed(work: Callable[..., Any], *arguments: Any) -> float:
-    start = time.perf_counter()
+    start = now()
     work(*arguments)
-    return time.perf_counter() - start
+    return now() - start
 
 
 @contextmanager

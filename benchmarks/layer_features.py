@@ -8,7 +8,7 @@ that they took, and the results go to layer-features.json. A request's time is t
 """
 
 import json
-import time
+import re
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -21,6 +21,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import fine_tuning
+from benchmarks.clock import now
 from benchmarks.fine_tuning_tasks import TASKS, parser
 from benchmarks.heads import TARGET, fitted, scaled, timed
 from lightning_unlearn import LayerFeatures, LinearProbe, Newton, Ridge
@@ -46,12 +47,12 @@ def layer_features(task: Any, backbone: LayerFeatures, path: Path, bfloat16: boo
     if not path.exists():
         kept = {"threads": torch.get_num_threads(), "bfloat16": bfloat16, "settings": backbone.extra_repr()}
         for name in ("train", "test"):
-            rows, start = task.splits[name], time.perf_counter()
+            rows, start = task.splits[name], now()
             kept[name], kept[f"{name}_labels"] = torch.empty(len(rows), backbone.num_features), task.labels[rows]
             with torch.autocast("cpu", enabled=bfloat16):
                 for batch in task.batches(rows):
                     kept[name][torch.searchsorted(rows, batch)] = backbone(task.inputs(batch))
-            kept[f"{name}_seconds"] = time.perf_counter() - start
+            kept[f"{name}_seconds"] = now() - start
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save(kept, path)
     kept = torch.load(path, weights_only=True, mmap=True)
@@ -63,9 +64,11 @@ def layer_features(task: Any, backbone: LayerFeatures, path: Path, bfloat16: boo
 class Bench:
     """One task's features. Each part returns its figures."""
 
+    weight_decay = 0.01
+
     def __init__(self, name: str, task: Any, work: Path, options: dict[str, Any], bfloat16: bool) -> None:
         self.work, self.classes, self.backbone = work, task.num_classes, remembered(task, **options)
-        self.label = "-".join([name, *(f"{key}={value}" for key, value in options.items())])
+        self.label = "-".join([name, *re.findall(r"[\w.]+", json.dumps(options))])
         self.kept = layer_features(task, self.backbone, work / f"layer-features-{self.label}.pt", bfloat16)
         self.inputs, self.labels = self.kept["train"], self.kept["train_labels"]
         self.order = np.random.default_rng(0).permutation(len(self.labels))
@@ -86,7 +89,7 @@ class Bench:
         return {f"{value:.2g}": self.accuracy(test @ head) for value, head in heads.items()}
 
     def ridge(self) -> dict[str, Any]:
-        return self.requests(Ridge(), 7)
+        return self.requests(Ridge(weight_decay=self.weight_decay), 7)
 
     def auto(self) -> dict[str, Any]:
         return self.requests(Ridge(weight_decay="auto"), 7)
@@ -98,7 +101,7 @@ class Bench:
         """scikit-learn's refit from the features, in its faster precision and without the time to select the rows."""
         keep = torch.from_numpy(np.sort(self.order[100:]))
         rows = np.concatenate([scaled(self.inputs[part]).astype(np.float32) for part in keep.split(4096)])
-        reference = RidgeClassifier(alpha=0.01, copy_X=False)
+        reference = RidgeClassifier(alpha=self.weight_decay, copy_X=False)
         seconds = median(timed(reference.fit, rows.copy(), self.labels[keep].numpy()) for _ in range(3))
         scores = reference.decision_function(scaled(self.kept["test"]))
         return {"seconds": seconds, "accuracy": self.accuracy(torch.from_numpy(scores))}
@@ -123,10 +126,11 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("parts", nargs="+", choices=["features", "grid", "ridge", "auto", "refit", "newton"])
     options.add_argument("--options", type=json.loads, default={}, help='for LayerFeatures: {"max_features": 2048}')
+    options.add_argument("--weight-decay", type=float, default=Bench.weight_decay, help="for ridge and refit")
     arguments = options.parse_args()
     task = TASKS[arguments.task](arguments)
     bench = Bench(arguments.task, task, arguments.work, arguments.options, not arguments.float32)
-    path = arguments.work / "layer-features.json"
+    bench.weight_decay, path = arguments.weight_decay, arguments.work / "layer-features.json"
     for part in arguments.parts:
         found = getattr(bench, part)()
         print(part, found, flush=True)
