@@ -13,6 +13,8 @@ Curvature = dict[str, Tensor]
 DENSE_LIMIT = 8192  # weights; the Hessian and its factor then take 1 GB while they are built
 _DENSE_OUTPUTS = 128  # building it takes a product for each pair of classes
 _BLOCK = 4096
+_PANEL = 512
+_WIDE = 1025  # columns, past which the products are worth taking in float32
 
 
 def best_curvature(objective: Objective, weights: Tensor) -> Curvature:
@@ -55,7 +57,10 @@ def kronecker_curvature(objective: Objective, weights: Tensor) -> Curvature:
             across += chances.sum(dim=0).diag() - chances.T @ chances
         else:
             across += variances.sum(dim=0).diag()
-        within.addmm_(features.T * variances.sum(dim=1), features)  # rows that the head is sure of do not bend it
+        scaled = features * variances.sum(dim=1, keepdim=True).sqrt()  # rows that the head is sure of do not bend it
+        scaled = scaled.float() if width > _WIDE else scaled
+        for start in range(0, width, _PANEL):  # `eigh` reads the lower triangle alone
+            within[start:, start : start + _PANEL] += scaled[:, start:].T @ scaled[:, start : start + _PANEL]
     across_values, left = torch.linalg.eigh(across / across.trace().clamp_min(1e-300))
     within_values, right = torch.linalg.eigh(within / (UNIT**2 * len(objective.rows)))
     values = torch.outer(across_values.clamp_min(0), within_values.clamp_min(0)) + objective.weight_decay
