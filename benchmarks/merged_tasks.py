@@ -43,7 +43,7 @@ class Adapted(L.LightningModule):
 
 
 class Writer(Adapted):
-    """distilgpt2, scored by its loss on each token. A batch is one sequence without padding."""
+    """distilgpt2, scored by its loss on each next token and the end. A batch is one sequence without padding."""
 
     name, pretrained, held_out = "language model", "distilgpt2", {"validation": 384, "test": 768}
 
@@ -71,9 +71,9 @@ class Writer(Adapted):
     @staticmethod
     def collate(rows, end=50256):
         return {
-            "input_ids": torch.tensor([[token for tokens, _ in rows for token in (end, *tokens)]]),
-            "position_ids": torch.tensor([[place for tokens, _ in rows for place in range(len(tokens) + 1)]]),
-            "labels": torch.tensor([token for tokens, _ in rows for token in (*tokens, end)]),
+            "input_ids": torch.tensor([[token for tokens, _ in rows for token in tokens]]),
+            "position_ids": torch.tensor([[place for tokens, _ in rows for place in range(len(tokens))]]),
+            "labels": torch.tensor([token for tokens, _ in rows for token in (*tokens[1:], end)]),
         }
 
 
