@@ -17,7 +17,7 @@ from lightning_unlearn.engine.attributes import Watch
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.methods.sharded.inventory import NOTHING, Entry, attributes
-from lightning_unlearn.methods.sharded.members import Members, Start, not_finite
+from lightning_unlearn.methods.sharded.members import Members, Start, checksums_of, not_finite
 from lightning_unlearn.methods.sharded.origin import Origin, copy_of
 from lightning_unlearn.methods.sharded.platforms import Platform
 from lightning_unlearn.methods.sharded.stages import Stage, Stages
@@ -49,6 +49,7 @@ class InPlace(Members):
         self._files = Stages(run.lineage.state)
         self._trainable = set(origin.trainable)
         self._rest = {name: digest(value) for name, value in origin.state_dict.items() if name not in self._trainable}
+        self._checksums = checksums_of(self._public(run.model))  # now, before a hook of the user's Trainer runs
         self._kept = Sum()  # on rank 0: the stored sum, less the shards that have changed
         self._sum_path: Path | None = None
 

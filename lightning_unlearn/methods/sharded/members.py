@@ -132,7 +132,7 @@ class Members(ABC):
         with self.lend(shard) as member:
             own = inventory(member)
             yield member, written
-            now = _checksums(self._public(member))
+            now = checksums_of(self._public(member))
             read, lost = (self._code(member).names | self._outside_names).read, _unpredictable(member, own)
         leaks = []
         for name, before, after in _differences(shared, self._surroundings(self._witness)):
@@ -161,7 +161,7 @@ class Members(ABC):
 
     @cached_property
     def _checksums(self) -> dict[str, str]:
-        return _checksums(self._public(self._witness))
+        return checksums_of(self._public(self._witness))
 
     def _layers(self, member: LightningModule) -> str:
         layers = [(name, type(layer).__name__, layer.training) for name, layer in named_modules(member).items()]
@@ -235,7 +235,7 @@ def _unpredictable(member: LightningModule, own: dict[str, Entry]) -> list[str]:
     return lost
 
 
-def _checksums(state: dict[str, Any]) -> dict[str, str]:
+def checksums_of(state: dict[str, Any]) -> dict[str, str]:
     """Several times quicker than digests. Every stage ends with those of a network far larger than its own."""
 
     def checksum(value: Any) -> str:

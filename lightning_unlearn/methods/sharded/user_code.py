@@ -112,7 +112,7 @@ def names_from(kind: type, *methods: str) -> Names:
         for base in kind.__mro__:
             if (function := _function(vars(base).get(method))) and is_users(function):
                 names |= _names(function.__code__)
-        todo = set(names.read) - done
+        todo = (todo | names.read) - done
     return names
 
 

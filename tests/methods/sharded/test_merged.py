@@ -1,5 +1,6 @@
 """MergedShards gives the bits of a fresh fit, from the least work."""
 
+import time
 import warnings
 
 import pytest
@@ -135,6 +136,9 @@ def test_nothing_that_the_module_holds_passes_between_shards(tmp_path):
         def on_fit_start(self):
             self.weight = torch.tensor(2.0)
 
+        def on_train_start(self):
+            self.began = time.time()
+
         def training_step(self, batch, batch_idx):
             loss = super().training_step(batch, batch_idx) * torch.rand((), generator=self.generator)
             self.losses.append(loss.item())
@@ -154,6 +158,8 @@ def test_nothing_that_the_module_holds_passes_between_shards(tmp_path):
     fitted.unlearn(gone := placed(1, 1)[:1])
     fresh, _ = fit(tmp_path / "b", loader(without(gone)), Holder)
     assert cost(fitted)["stages"] == 2 and bits(model) == bits(fresh)
+    fitted.unlearn(placed(0, 2)[:1], model=started(Holder))  # whose hooks have set nothing yet
+    assert cost(fitted)["stages"] == 1
 
 
 @pytest.mark.parametrize("holder", ["attribute", "buffer"])
