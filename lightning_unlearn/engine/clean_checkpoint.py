@@ -10,11 +10,12 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_unlearn._lightning.host import model_hyperparameters
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import first_few
+from lightning_unlearn.modules.linear_probe import LinearProbe
 from lightning_unlearn.store import checkpoints
 from lightning_unlearn.store.backbones import BACKBONE_FILE
 from lightning_unlearn.store.checkpoints import STAMP, Stamp
 from lightning_unlearn.store.frozen import frozen_digests, stow
-from lightning_unlearn.store.holdings import layout_of
+from lightning_unlearn.store.holdings import layout_of, with_settings
 from lightning_unlearn.store.hyperparameters import Objects
 from lightning_unlearn.store.state import Digests, named_tensors, plain_name
 
@@ -51,7 +52,7 @@ class CleanCheckpoint:
         Stamp(run.history.facts.lineage, run.number, str(run.lineage.folder)).mark(self.content, digests)
         self.content[STAMP]["buffers"] = {n: t.detach().cpu() for n, t in stored.items() if n not in digests.saved}
         self.run, self.frozen = run, frozen_digests(model, digests.each, start)
-        self.layout = layout_of(state, self.frozen)
+        self.layout = with_settings(layout_of(state, self.frozen), _settings(model))
 
     def save(self) -> None:
         """Write what can change. The frozen weights are written only if the folder lacks them."""
@@ -61,6 +62,13 @@ class CleanCheckpoint:
         if key in content:
             content[key] = self.objects.beside(content[key], state, buffers)
         checkpoints.save(lineage.checkpoint(self.run.number), content)
+
+
+def _settings(model: LightningModule) -> dict[str, float | None]:
+    """What scales a probe's features is in no tensor. A subclass may save something else under that name."""
+    if isinstance(model, LinearProbe) and model.hparams.get("feature_norm") == model.feature_norm:
+        return {"feature_norm": model.feature_norm}
+    return {}
 
 
 def keep_frozen(run: Run, digests: Digests) -> None:

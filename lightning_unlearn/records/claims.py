@@ -8,6 +8,7 @@ from typing import Any
 from lightning_unlearn.accounting.bounds import Bound, all_bounds, find_bound
 from lightning_unlearn.accounting.claim import Claim, require
 from lightning_unlearn.errors import first_few
+from lightning_unlearn.records.parameters import check_stated
 from lightning_unlearn.records.statement import Statement
 
 _NO_ROWS = "No row was forgotten."
@@ -46,6 +47,7 @@ def check_claim(certificate: Statement) -> None:
         require(
             bool(certificate.assumptions) or not rests, "Its bound or anchor rests on assumptions, but it lists none."
         )
+        check_stated(certificate, method)
 
 
 def issued_name(name: str, module: str, parameters: Mapping[str, Any], reference: str) -> str:

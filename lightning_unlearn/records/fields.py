@@ -29,23 +29,24 @@ def _is_time(text: str) -> bool:
     return False
 
 
-def _or_null(rule: Rule) -> Rule:
+def or_null(rule: Rule) -> Rule:
+    """The same rule for a value that may be left empty."""
     return f"{rule[0]}, or null", lambda value: value is None or rule[1](value)
 
 
-_TEXT: Rule = "text", lambda value: isinstance(value, str)
+TEXT: Rule = "text", lambda value: isinstance(value, str)
 _TEXTS: Rule = "a list of texts", lambda value: isinstance(value, tuple | list) and _is_texts(value)
-_NUMBER: Rule = "a finite number of at least 0", _is_number
-_COUNT: Rule = "a whole number of at least 0", lambda value: type(value) is int and value >= 0
-_DIGEST: Rule = "64 hexadecimal digits", re.compile("[0-9a-f]{64}").fullmatch
+NUMBER: Rule = "a finite number of at least 0", _is_number
+COUNT: Rule = "a whole number of at least 0", lambda value: type(value) is int and value >= 0
+DIGEST: Rule = "64 hexadecimal digits", re.compile("[0-9a-f]{64}").fullmatch
 
 _TYPES: dict[str, Rule] = {
-    **dict.fromkeys(("method", "created", "kind", "reference", "request_digest", "model_digest"), _TEXT),
-    **dict.fromkeys(("request_id", "previous"), _or_null(_TEXT)),
-    **dict.fromkeys(("epsilon", "delta"), _or_null(_NUMBER)),
+    **dict.fromkeys(("method", "created", "kind", "reference", "request_digest", "model_digest"), TEXT),
+    **dict.fromkeys(("request_id", "previous"), or_null(TEXT)),
+    **dict.fromkeys(("epsilon", "delta"), or_null(NUMBER)),
     **dict.fromkeys(("assumptions", "leftovers"), _TEXTS),
-    **dict.fromkeys(("format_version", "num_forgotten"), _COUNT),
-    "num_retained": _or_null(_COUNT),
+    **dict.fromkeys(("format_version", "num_forgotten"), COUNT),
+    "num_retained": or_null(COUNT),
     "versions": ("a mapping to texts", lambda value: isinstance(value, Mapping) and _is_texts(value.values())),
     "parameters": ("a mapping", lambda value: isinstance(value, Mapping)),
 }
@@ -54,20 +55,22 @@ _FORMS: dict[str, Rule] = {
     "method": ("a name", lambda text: text and text == text.strip() and text.isprintable()),
     "created": ("a time with its zone, in ISO 8601", _is_time),
     "versions": ("given for lightning_unlearn", lambda versions: versions.get("lightning_unlearn")),
-    "request_digest": _DIGEST,
-    "model_digest": _DIGEST,
-    "previous": _or_null(_DIGEST),
+    "request_digest": DIGEST,
+    "model_digest": DIGEST,
+    "previous": or_null(DIGEST),
 }
 
 
 def check_types(fields: Mapping[str, Any]) -> None:
     """Enough for a certificate to be printed."""
-    _check(_TYPES, fields)
+    check_rules(_TYPES, fields)
 
 
 def check_forms(fields: Mapping[str, Any]) -> None:
     """Digests, names and the date are such as were issued. The types have been checked."""
-    _check(_FORMS, fields)
+    check_rules(_FORMS, fields)
+    digests = {fields[name] for name in ("request_digest", "model_digest", "previous")}
+    require(len(digests) == 3, "`request_digest`, `model_digest` and `previous` must all differ.")
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -77,7 +80,8 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _check(rules: Mapping[str, Rule], fields: Mapping[str, Any]) -> None:
+def check_rules(rules: Mapping[str, Rule], fields: Mapping[str, Any]) -> None:
+    """Hold each field to the rule of its name."""
     for name, (expected, holds) in rules.items():
         if not holds(fields[name]):
             raise ValueError(f"`{name}` must be {expected}, but is {fields[name]!r:.80}.")

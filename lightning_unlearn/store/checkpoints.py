@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.records.files import atomic_write
-from lightning_unlearn.store.holdings import holds_trained
+from lightning_unlearn.store.holdings import check_settings, holds_trained
 from lightning_unlearn.store.loading import without_frozen_files
 from lightning_unlearn.store.seals import read_seal, write_sealed
 from lightning_unlearn.store.state import Digests, combine, digest_each, plain_name
@@ -134,11 +134,13 @@ def digest_of(model: nn.Module | str | os.PathLike[str], layout: str | None = No
         layout: The certificate's record of what its clean checkpoint holds, if it has one.
 
     Raises:
-        UnlearningError: if the file leaves out trained weights, whatever its stamp says of them.
+        UnlearningError: if the file leaves out trained weights, whatever its stamp says of them, or a
+            setting is not the layout's.
     """
     if isinstance(model, nn.Module):
+        check_settings(layout, lambda name: getattr(model, name, None), "The model")
         return Digests.of(model, trusted=False).model
-    state, buffers, absent = _parts(Path(model))
+    state, buffers, absent = _parts(Path(model), layout)
     if not holds_trained(state, {*absent, *buffers}, layout):
         missing = sorted({*absent, *buffers} - set(map(plain_name, state)))
         raise UnlearningError(
@@ -154,10 +156,12 @@ def left_out(path: str | os.PathLike[str]) -> list[str]:
     return sorted(absent.keys() - map(plain_name, [*state, *buffers]))
 
 
-def _parts(path: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, str]]:
+def _parts(path: Path, layout: str | None = None) -> tuple[dict[str, Any], dict[str, Any], dict[str, str]]:
     """A file's state dict, the buffers that a state dict has no place for, and the digests of what it leaves out."""
     with without_frozen_files() as lacking:
         content = load(path)
+    if isinstance(settings := content.get("hyper_parameters"), Mapping):
+        check_settings(layout, settings.get, path)
     stamp = content.get(STAMP, {})
     match stamp, content.get("state_dict", content):
         case dict(), dict() as state:

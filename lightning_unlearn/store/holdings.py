@@ -1,10 +1,11 @@
 """Which tensors a checkpoint must hold itself. For the others its stamp gives digests, which anyone can copy."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
 
+from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.store.state import digest, plain_name
 
 _STATISTICS = ("running_mean", "running_var")
@@ -18,6 +19,20 @@ def layout_of(names: Iterable[str], frozen: Collection[str] = ()) -> str:
     whole = sorted(map(plain_name, names))
     alone = [name for name in whole if name not in frozen]
     return " ".join(dict.fromkeys(digest(part)[:32] for part in (whole, alone)))
+
+
+def with_settings(layout: str, settings: Mapping[str, float | None]) -> str:
+    """A layout that also fixes hyper-parameters which, like weights, decide the model's outputs."""
+    return " ".join([layout, *(f"{name}={value!r}" for name, value in settings.items())])
+
+
+def check_settings(layout: str | None, read: Callable[[str], Any], holder: object) -> None:
+    """Refuse a model or a checkpoint in which `read` finds other settings than the layout fixes."""
+    for name, _, certified in (part.partition("=") for part in (layout or "").split() if "=" in part):
+        if repr(float(found) if type(found := read(name)) is int else found) != certified:
+            raise UnlearningError(
+                f"{holder} has `{name}={found!r:.40}`, but the certificate is for a model with `{name}={certified}`."
+            )
 
 
 def holds_trained(state: Mapping[str, Any], elsewhere: Collection[str], layout: str | None) -> bool:

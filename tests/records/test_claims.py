@@ -287,3 +287,36 @@ def test_the_reference_and_the_assumptions_must_be_those_of_the_method_and_its_a
     rejected(edited(noisy, anchor="the old model"), "no anchor")
     declared = next(name for name in NAMES if stored(name).parameters["bound"] == "declared_langevin")
     rejected(replace(current(declared), assumptions=()), "lists none")
+
+
+@pytest.mark.parametrize("name", ["sisa-1", "ferrari-1", "gradient_clipping-1", "private-1", "declared_langevin-1"])
+def test_no_parameter_may_be_malformed(name):
+    for key in stored(name).parameters:
+        for value in ([-1], {"a": 1}):
+            rejected(edited(stored(name), **{key: value}))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        *(("ridge-1", {"class_weight": value}) for value in ({"0": -1}, {"0": 0}, {"a": 1}, {"0": True}, "even", 2)),
+        *(("ridge-1", {key: 1}) for key in ("standardize", "class_scatter", "weight_decay_rule")),
+        *(("sisa-1", {key: 0}) for key in ("threads", "batch_size", "likelihood", "gradient_clip_algorithm")),
+        *(("sisa-1", {"bit_identical": value}) for value in ("no", 1, False)),
+        ("sisa-1", {"max_epochs": -2}),
+        ("ferrari-1", {"accuracy_after": 1.5}),
+    ],
+    ids=str,
+)
+def test_a_setting_must_be_one_that_the_method_takes(name, changes):
+    rejected(edited(stored(name), **changes), next(iter(changes)))
+
+
+def test_what_a_method_always_lists_cannot_be_struck_out():
+    for name in ("newton_step-1", "descent_steps-1"):
+        rejected(replace(stored(name), leftovers=stored(name).leftovers[1:]), "names no such file")
+    for name in ("ridge-1", "sisa-1", "private-1", "tolerance-1"):
+        rejected(replace(stored(name), assumptions=()), "lists none")
+    sisa = stored("sisa-1")
+    rejected(replace(sisa, assumptions=(*sisa.assumptions, "A fresh fit does not match bit for bit.")), "contradicts")
+    rejected(replace(sisa, previous=sisa.request_digest), "must all differ")
