@@ -54,7 +54,7 @@ def compare(arguments, train, test, seed):
         figures[name] = {"test": accuracy(model, test), "forgotten": accuracy(model, forget), "seconds": seconds}
         return result
 
-    model, method = SmallCNN(), NoisyFinetune(**budget)
+    model, method = SmallCNN(), NoisyFinetune(**budget, anchor="fresh")  # as the two below start
     trainer = trainer_with(method)
     measure("original", model, lambda: trainer.fit(model, loader))
     certificate = measure("NoisyFinetune", model, lambda: trainer.unlearn(DataLoader(forget)))

@@ -170,6 +170,21 @@ def test_a_method_may_use_the_newer_hooks_names_for_its_own_ends(own):
     trainer.unlearn([1]).verify(model)
 
 
+@pytest.mark.parametrize("name", ["prepare", "algorithm"])
+def test_a_hook_whose_argument_has_another_name_is_called_or_loudly_skipped(name):
+    calls = []
+
+    def hook(self, other):
+        calls.append(other)
+        return getattr(lu.Retrain, name)(self, other)
+
+    with pytest.warns(UserWarning, match=rf"Own\.{name} IS NOT CALLED.*def {name}\(self, "):
+        fitted(type("Own", (lu.Retrain,), {name: hook})())
+    assert not calls
+    fitted(type("Own", (lu.Retrain,), {name: hook, "needs": lu.Retrain.needs})())
+    assert len(calls) == 1
+
+
 def test_overrides_of_a_heads_released_steps_are_called():
     calls = []
 

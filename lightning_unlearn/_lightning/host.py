@@ -75,6 +75,12 @@ def loaders_in(loaders: Any) -> list[Any]:
     return loaders.flattened if isinstance(loaders, CombinedLoader) else tree_leaves(loaders)
 
 
+def epoch_length(loaders: Any) -> int:
+    """The number of batches that Lightning takes from sized training data."""
+    shortest = isinstance(loaders, CombinedLoader) and loaders._mode == "min_size"
+    return (min if shortest else max)(map(len, loaders_in(loaders)))
+
+
 def unwrap(model: object) -> LightningModule:
     """The LightningModule itself, if `model` is a compiled one."""
     return _maybe_unwrap_optimized(model)
@@ -94,6 +100,11 @@ def has_budget(trainer: Trainer) -> bool:
     )
     timed = any(getattr(callback, "_duration", None) for callback in callbacks_of(trainer))
     return timed or trainer.max_steps != -1 or not (trainer.max_epochs in (None, -1) or fallback)
+
+
+def casts(trainer: Trainer) -> bool:
+    """Whether the Trainer changes the type of the model's weights."""
+    return trainer.precision.endswith(("16-true", "64-true"))
 
 
 def logged_steps(trainer: Trainer) -> int:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -130,6 +131,7 @@ def inner_trainer(outer: Trainer, root: Path, callbacks: list[Callback], first_s
             num_sanity_val_steps=0,
             **flags,
         )
+    vars(inner)["_unlearning_inner"] = True
     strategy._launcher = None  # the ranks are running
     inner.fit_loop.epoch_loop._batches_that_stepped = first_step
     return inner
@@ -177,6 +179,34 @@ class _Stepper(torch.optim.Optimizer):
         return loss
 
 
+class _ManualSteps(Callback):
+    """The module's own optimizers only hand over their gradients, and `action` follows each `training_step`."""
+
+    def __init__(self, stack: ExitStack, action: Callable[[], None]) -> None:
+        self._stack, self._action = stack, action
+        self._gradients: dict[torch.Tensor, torch.Tensor] = {}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for optimizer in trainer.optimizers:
+            self._stack.enter_context(shadowed(optimizer, step=partial(self._collect, optimizer)))
+        for config in trainer.lr_scheduler_configs:
+            self._stack.enter_context(shadowed(config.scheduler, step=ignore))
+
+    def _collect(self, optimizer: torch.optim.Optimizer, closure: Any = None, **options: Any) -> Any:
+        loss = closure and closure()
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            if parameter.grad is not None:
+                earlier = self._gradients.get(parameter)
+                self._gradients[parameter] = parameter.grad.clone() if earlier is None else earlier + parameter.grad
+        return loss
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        for parameter in pl_module.parameters():
+            parameter.grad = self._gradients.pop(parameter, None)
+        self._action()
+        pl_module.zero_grad(set_to_none=True)
+
+
 def run_bare_steps(
     outer: Trainer,
     model: LightningModule,
@@ -191,12 +221,14 @@ def run_bare_steps(
     """Run `training_step` once over sized `batches`, with no optimizer, callback, limit or metric of the user's.
 
     `on_start` finds the model on its device. `on_step` finds this rank's gradients; without it there is no backward.
+    Under manual optimisation, those are the gradients that the module's optimizers were to step with.
     """
-    bar = outer.progress_bar_callback
+    bar, manual, stack = outer.progress_bar_callback, not model.automatic_optimization, ExitStack()
+    callbacks: list[Callback] = [_ManualSteps(stack, on_step or ignore)] if manual else []
     inner = inner_trainer(
         outer,
         root,
-        [reset_copy(bar)] if bar else [],
+        [*callbacks, reset_copy(bar)] if bar else callbacks,
         max_epochs=1,
         limit_val_batches=0,
         accumulate_grad_batches=accumulate,
@@ -204,19 +236,24 @@ def run_bare_steps(
     )
     vars(inner.precision_plugin)["scaler"] = None  # it would skip the steps whose gradients overflow
 
+    own_optimizers = model.configure_optimizers
+
     def configure_optimizers() -> Any:
         on_start()
+        if manual:
+            return own_optimizers()
         optimizer = _Stepper(list(model.parameters()), lr, on_step or ignore)
         return [optimizer], [torch.optim.lr_scheduler.ConstantLR(optimizer, factor=1.0)]  # for `self.lr_schedulers()`
 
     start_batch = model.on_train_batch_start
     with (
+        stack,
         without_ddp_wrapper(inner),
         without_hooks(model, *_BARRED_HOOKS),
         shadowed(inner, save_checkpoint=ignore),  # an iterate may have less noise than the bound needs
         shadowed(model, configure_optimizers=configure_optimizers, log=ignore, log_dict=ignore),
         shadowed(model, on_train_batch_start=lambda *args: ignore(start_batch(*args))),  # -1 would end the epoch
-        shadowed(model, **({} if on_step else {"backward": ignore})),
+        shadowed(model, **({} if on_step or manual else {"backward": ignore})),
         shadowed(inner.fit_loop.epoch_loop, min_steps=2**63),  # so that `should_stop` is not heeded
     ):
         fit_inner(inner, outer, model, batches)

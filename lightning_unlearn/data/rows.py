@@ -92,6 +92,15 @@ class Rows:
         """The user's `worker_init_fn`, for a loader whose data set has the user's own as `.dataset`."""
         return start_worker(self.source)
 
+    @property
+    def parts(self) -> list["Rows"]:
+        """The rows of each loader, where there are several."""
+        return [self]
+
+    def combined(self, make: Callable[["Rows"], Any]) -> Any:
+        """What `make` gives for each of the `parts`, arranged as the user's loaders are."""
+        return make(self)
+
     def select(self, which: NDArray[Any]) -> "Rows":
         """The rows picked by a mask or by places in `ids`."""
         return replace(self, indices=self.indices[which], ids=self.ids[which])

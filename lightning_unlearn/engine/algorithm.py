@@ -1,7 +1,7 @@
 """What a method computes. The engine knows methods through this class and its `needs` alone."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -20,6 +20,13 @@ class Training:
     def begin(self) -> None:
         """The ledger exists, and no step has been taken."""
 
+    def request_checks(self, run: Run) -> Iterable[Callable[[], object]]:
+        """What a request would check, as calls that raise `UnlearningError`. Each refusal becomes a warning.
+
+        Rank 0 alone makes them, before the first step and after the last. `run` is a stand-in for a request's.
+        """
+        return ()
+
     def train(self) -> None:
         """With `Loop.OWN`: all of the training. The model is on its device, and must end the same on every rank."""
 
@@ -36,6 +43,10 @@ class Algorithm(ABC):
     def name(self) -> str:
         """The method's name in messages, certificates and the ledger."""
         return type(self).__name__
+
+    def copy_first_values(self, run: Run) -> dict[str, Any] | None:
+        """What to hold in `run.first_values`, on rank 0. The model is as training will find it, and no hook has run."""
+        return None
 
     def prepare(self, run: Run) -> Training:
         """Refuse a fit, or return this method's part in it. `run.rows` meets `needs`, and nothing is stored yet."""

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 import lightning.pytorch as pl
 
 from lightning_unlearn._lightning.checkpoint_io import watch_checkpoints
+from lightning_unlearn._lightning.earlier_fits import watch_trainers
 from lightning_unlearn._lightning.loss_scale import note_loss_scale
 from lightning_unlearn.engine.attributes import Watch
 from lightning_unlearn.engine.checks import check_strategy, method_of, refuse_old_namespace
@@ -32,6 +33,7 @@ class UnlearningCallback(Method):
         self._seeds = SeedWatch()
         # `setup` would be too late: it has not run in a new process, nor in the caller of a spawned fit.
         pl.Trainer.unlearn = Trainer.unlearn  # type: ignore[attr-defined]
+        watch_trainers()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_fitting": None, "_watch": None}

@@ -134,7 +134,7 @@ def _certificate(
         forgotten += int((~contains(history.trained, run.forgotten)).sum())
         retained = None if run.rows is None else len(run.rows)
     elif needs.reads_retained and run.rows is not None:  # `retain=` may have given fewer
-        retained = min(int(history.counts.sum()) - forgotten, len(run.rows))
+        retained = min(int(history.counts.sum()) - forgotten, run.pooled_rows or len(run.rows))
     certificate = Certificate(
         method=name,
         created=now(),

@@ -14,25 +14,27 @@ from lightning_unlearn._lightning.descent import own_optimizer
 from lightning_unlearn._lightning.inner import noting_changed_flags
 from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn.data.ids import check_scheme
-from lightning_unlearn.data.rows import why_opaque
+from lightning_unlearn.data.several import is_several, why_unlisted
 from lightning_unlearn.data.wrappers import split_of
 from lightning_unlearn.engine import locate, positions
 from lightning_unlearn.engine.admission import admit, admit_trainer
-from lightning_unlearn.engine.agreement import agree_on_rows
+from lightning_unlearn.engine.agreement import agree_on_rows, apart
 from lightning_unlearn.engine.algorithm import Training
 from lightning_unlearn.engine.attributes import Watch, record_attributes
 from lightning_unlearn.engine.checks import ranks_of
 from lightning_unlearn.engine.clean_checkpoint import keep_frozen
 from lightning_unlearn.engine.commit import finish
+from lightning_unlearn.engine.habits import Habits
 from lightning_unlearn.engine.leftovers import steers_by_metrics
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.method import Method, algorithm_of
 from lightning_unlearn.engine.needs import Loop
+from lightning_unlearn.engine.rehearsal import Rehearsal
 from lightning_unlearn.engine.run import Run
-from lightning_unlearn.engine.training_data import fingerprint, rows_of, screen, validation_without
+from lightning_unlearn.engine.training_data import pooled, screen, takes_several, training_rows, validation_without
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.history import Facts, History
-from lightning_unlearn.records.idsets import Counts, Ids, merge, tally
+from lightning_unlearn.records.idsets import Counts, Ids, merge
 from lightning_unlearn.records.lineage import Lineage
 from lightning_unlearn.store.attributes import Attributes, figures_in
 from lightning_unlearn.store.checkpoints import Stamp, set_stamp
@@ -54,6 +56,7 @@ class Fitting:
         self.computed: list[str] = []  # figures from the set-up hooks, which may have read the data
         self._opened = self._stepping = False
         self.served: tuple[Ids, Counts] | None = None
+        self.habits: Habits | None = None
         self.stack = ExitStack()
         self.stack.enter_context(fit_loop.before_strategy_setup(trainer, self._open))
         if self.needs.loop is Loop.OWN:
@@ -73,9 +76,18 @@ class Fitting:
 
     def before_batch(self) -> None:
         """What the hooks have set up by now stays, unless requests run them all again as a new training."""
-        if not self._stepping and (self.needs.prepared or self.needs.reads_weights):
-            self.computed += self.watch.excuse_setup()
+        if self._stepping:
+            return
         self._stepping = True
+        if self.needs.prepared or self.needs.reads_weights:
+            self.computed += self.watch.excuse_setup()
+        if self.started is not None:
+            first = self.run.before if self.needs.prepared else None  # only the others compare weights across hooks
+            self.ranks.on_zero(lambda: self._rehearse(first or Digests.of(self.model)))
+
+    def _rehearse(self, digests: Digests) -> None:
+        learnt = sorted({*self.run.history.facts.attributes, *self.watch.changes()})
+        self.rehearsal.hold(self._prepared(), digests, learnt)
 
     def _open(self) -> None:
         trainer, model = self.trainer, self.model
@@ -89,6 +101,7 @@ class Fitting:
         now = Attributes(model).values
         self.computed = [] if self.trainer.ckpt_path else [n for n in self.watch.changes() if figures_in(now.get(n))]
         self.watch = Watch(model, self.run.supplied)
+        self.rehearsal = Rehearsal(self.run, self.needs)
         self._opened = True
         if not history.facts.swept:
             finish(self.method, self.algorithm, self.run)
@@ -132,28 +145,32 @@ class Fitting:
         self.sources.built = loader
         changed = self.ranks.together(lambda: self._take_rows(loader))
         facts = run.history.facts
-        facts.assumptions = [
-            *dict.fromkeys(facts.assumptions + agree_on_rows(run, self.needs, self.method.ids, request=False))
-        ]
+        assumed = agree_on_rows(run, self.needs, self.method.ids) + ([] if run.rows is None else apart(run.rows))
+        facts.assumptions = [*dict.fromkeys(facts.assumptions + assumed)]
         if run.rows is not None:
-            self.served = tally(run.rows.ids)
-            if len(set(self.ranks.gather(fingerprint(self.served[0])))) > 1:
-                self.served = merge(self.ranks.gather(self.served))
+            self.served = pooled(self.ranks, run.rows)
         admit(self.algorithm, run)
         batches = self._prepared().batches()
         if self.started is not None:  # the loaders are being reloaded
             self._record()
-        return batches if batches is not None else run.loader() if changed or run.rows is None else loader
+        if batches is not None:
+            return batches
+        if changed or run.rows is None:
+            loader = run.loader()
+        elif self.ranks.size > 1 and is_several(loader):  # Lightning would put its samplers into the user's own
+            loader = host.map_loaders(lambda part: part, loader)
+        return run.in_step(loader) if len(run.forgotten) else loader
 
     def _take_rows(self, loader: Any) -> bool:
         run, facts = self.run, self.run.history.facts
         if loader is None:
             raise UnlearningError("`fit` got no training data. Pass `train_dataloaders=` or `datamodule=`.")
-        rows = rows_of(loader, self.method.ids)
+        rows = training_rows(loader, self.method.ids, several=takes_several(self.needs, run.history))
         run.rows, run.opaque, self.served = None, loader, None
         if rows is None:
             if len(run.forgotten):
-                problem = f"Forgotten rows cannot be left out of this training data, because {why_opaque(loader)}."
+                cause = why_unlisted(loader) or "the rows of its loaders have no ids"
+                problem = f"Forgotten rows cannot be left out of this training data, because {cause}."
                 if facts.tracked:
                     raise UnlearningError(f"{problem} Use one DataLoader over a map-style data set.")
                 rank_zero_warn(f"{problem} Make sure that it holds none.")
@@ -184,14 +201,20 @@ class Fitting:
         """The model is now as training will find it: cast, and the same on every rank."""
         model, facts = self.model, self.run.history.facts
         facts.eval_modules = [name for name, module in named_modules(model).items() if not module.training]
+        if self.habits is not None:  # a tuner's steps came first
+            return
         if self.is_new:
-            unchanged = self.ranks.size == 1 and not self.trainer.precision.endswith(("16-true", "64-true"))
+            unchanged = self.ranks.size == 1 and not host.casts(self.trainer)
             self.run.before = self.run.before if unchanged else Digests.of(model)
             facts.start_digests = self.run.before.each
+        self.habits = Habits(self.run, self.is_new)
+        self.run.first_values = self.algorithm.copy_first_values(self.run) if self.ranks.rank == 0 else None
 
     def begin(self) -> None:
         """Record the fit. One that stops short of this point leaves the ledger and its certificate as they were."""
         run = self.run
+        if self.habits is None:  # a tuner that comes before this callback
+            self.note_start()
         if self.needs.loop is not Loop.OWN:
             self._record()
         else:
@@ -220,7 +243,7 @@ class Fitting:
             if not (np.array_equal(merged[0], history.trained) and np.array_equal(merged[1], history.counts)):
                 trained = history.trained, history.counts = merged
         names: tuple[str, ...] = ("method", "state", "tracked", "callback", "scheme", "eval_modules", "assumptions")
-        names += ("marks", "split_of", "finders", "steered")
+        names += ("marks", "split_of", "finders", "steered", "frozen", "constants")
         changes = {name: getattr(facts, name) for name in names}
         self.ranks.on_zero(lambda: ledger.create(history) if self.is_new else ledger.record_fit(trained, **changes))
         self.is_new = False
@@ -234,8 +257,10 @@ class Fitting:
     def end(self) -> None:
         """Note the final weights, by which a model without a stamp is known again."""
         learnt = self.ranks.gather(self.watch.note() if self._opened else {})
-        if self.started is None:
+        habits = self.habits
+        if self.started is None or habits is None:
             return
+        habits.note_flags()
         run, seconds = self.run, time.perf_counter() - self.started
         self._prepared().end()
 
@@ -253,6 +278,8 @@ class Fitting:
                 logged_steps=steps,
                 learnt_attributes=sorted({*facts.learnt_attributes, *self.computed}),
                 steered=facts.steered or steers_by_metrics(self.trainer),
+                constants=habits.constants(digests),
             )
+            self._rehearse(digests)
 
         self.ranks.on_zero(record)

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import secrets
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
@@ -11,6 +12,8 @@ from lightning.pytorch import Callback, LightningModule
 from lightning_unlearn.data.ids import IdSource
 from lightning_unlearn.engine.algorithm import Algorithm
 from lightning_unlearn.engine.old_hooks import OldHooks, adapted, member
+
+_URL = re.compile(r"\w{2,}:/|.*://")  # a `Path` drops one of the slashes
 
 
 class Common(TypedDict, total=False):
@@ -41,7 +44,7 @@ class Method(Callback, OldHooks):
                 of the data set. By default a row's id is its position, or its path below the root of an `ImageFolder`.
             purge_checkpoints: After a request, delete the user's checkpoints that are stamped with this lineage.
         """
-        if not (dirpath is None or isinstance(dirpath, str | os.PathLike)) or "://" in str(dirpath):
+        if not (dirpath is None or isinstance(dirpath, str | os.PathLike)) or _URL.match(str(dirpath)):
             raise ValueError(f"`dirpath` must be a folder on a local or mounted file system, but got {dirpath!r}.")
         if not (ids is None or callable(ids) or (hasattr(ids, "__len__") and not isinstance(ids, set | dict))):
             raise ValueError(f"`ids` must be a sequence, an attribute's name or a function, but got {ids!r:.80}.")

@@ -1,5 +1,6 @@
 """The hooks and flags of release 0.1, for methods that were written against them. No shipped method uses them."""
 
+import warnings
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from inspect import getattr_static, signature
@@ -11,6 +12,8 @@ from lightning.pytorch import LightningModule
 from lightning_unlearn.engine.algorithm import Algorithm, Training
 from lightning_unlearn.engine.needs import Additions, Loop, Needs
 from lightning_unlearn.engine.run import Outcome, Run
+
+_ARGUMENTS = {"prepare": "run", "algorithm": "model"}  # by which a hook is told from a helper of the same name
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,8 @@ class OldRequestHooks(OldHooks):
 def member(method: Algorithm, name: str) -> Any:
     """The hook or value that the engine means. In release 0.1 these names were free for a method's own use."""
     own = getattr(method, name)
+    if name != "needs" and callable(own) and _takes_one(own) and _declares_needs(method):
+        return own  # no method of that release could declare `Needs`
     inherited = (getattr(super(owner, method), name, None) for owner in type(method).__mro__)
     return next(value for value in chain([own], inherited) if _is_meant(name, value))
 
@@ -88,14 +93,41 @@ def _is_meant(name: str, value: Any) -> bool:
         return isinstance(value, Needs)
     if not callable(value):
         return False
-    first = next(iter(signature(value).parameters), "").lstrip("_")
-    return first in ("args", {"prepare": "run", "algorithm": "model"}[name])
+    first = next(iter(signature(value).parameters.values()), None)
+    if first is None:
+        return False
+    annotated = name == "prepare" and first.annotation in (Run, "Run")
+    return annotated or first.kind is first.VAR_POSITIONAL or first.name.lstrip("_") == _ARGUMENTS[name]
+
+
+def _takes_one(hook: Callable[..., Any]) -> bool:
+    try:
+        signature(hook).bind(None)
+    except TypeError:
+        return False
+    return True
+
+
+def _declares_needs(method: Algorithm) -> bool:
+    own = [kind for kind in type(method).__mro__ if not kind.__module__.startswith("lightning_unlearn.")]
+    return any(isinstance(vars(kind).get("needs"), Needs) for kind in own)
+
+
+def _warn_of_skipped(method: Algorithm) -> None:
+    for name, argument in _ARGUMENTS.items():
+        if callable(own := getattr(method, name)) and member(method, name) != own:
+            warnings.warn(
+                f"{type(method).__name__}.{name} IS NOT CALLED: it is taken for a helper of your own, as it was in "
+                f"release 0.1. To override the hook, write `def {name}(self, {argument})`. Otherwise rename it.",
+                stacklevel=1,
+            )
 
 
 def adapted(method: OldHooks, algorithm: Algorithm, model: LightningModule) -> Algorithm:
     """The algorithm itself, unless the method's class or instance overrides one of the old hooks or flags."""
     method._chosen = None if algorithm is method else algorithm
     method.bind(model)
+    _warn_of_skipped(method)
     bases = [base for base in (OldHooks, OldRequestHooks) if isinstance(method, base)]
     old = {name: value for base in bases for name, value in vars(base).items() if name[0] != "_"}
     overridden = any(getattr_static(method, name) is not value for name, value in old.items())
@@ -116,7 +148,7 @@ class _Adapter(Algorithm):
             reads_weights=method.reads_weights and not method.own_loop,
             forgets_rows=method.forgets_rows,
         )
-        vars(self).update({name: getattr(method, name) for name in ("check", "tidy", "untouched")})
+        vars(self).update({name: getattr(method, name) for name in ("check", "tidy", "untouched", "copy_first_values")})
 
     @property
     def name(self) -> str:
@@ -143,6 +175,9 @@ class _Hooked(Training):
         if self.run.record_fit and not self.method.atomic_fit:
             self.run.record_fit()
         self.method.begin_fit(self.run)
+
+    def request_checks(self, run: Run) -> Iterable[Callable[[], object]]:
+        return _training(self.run).request_checks(run)
 
     def train(self) -> None:
         self.method.train(self.run)

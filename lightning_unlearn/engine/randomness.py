@@ -39,7 +39,8 @@ def drawing_anew(run: Run, sources: Sources, *, reads_rows: bool) -> Iterator[No
     Those that the data, the model and the callbacks hold start from a fixed seed, which differs by rank if
     theirs did. The caller gets its own state back.
     """
-    data = [run.opaque, run.rows and run.rows.source, sources.val, sources.built_val, sources.datamodule]
+    loaders = [part.source for part in run.rows.parts] if run.rows else []
+    data = [run.opaque, *loaders, sources.val, sources.built_val, sources.datamodule]
     holders = [*data, run.model, *callbacks_of(run.trainer)] if reads_rows else []
     seed = derive_seed("request", os.environ.get("PL_GLOBAL_SEED"))
     own = torch.initial_seed() if run.history.facts.watched and not SeedWatch.reseeded_in_a_run else None

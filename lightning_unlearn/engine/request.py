@@ -15,10 +15,12 @@ from lightning_unlearn._lightning.signals import failing_on_sigterm
 from lightning_unlearn.data.rows import Rows, dataset_of
 from lightning_unlearn.data.wrappers import split_of
 from lightning_unlearn.engine import locate
+from lightning_unlearn.engine.agreement import apart
 from lightning_unlearn.engine.attributes import reset_attributes, watched_request
 from lightning_unlearn.engine.checks import check_callbacks, ranks_of
 from lightning_unlearn.engine.commit import commit, finish, load_clean
 from lightning_unlearn.engine.forget_ids import listed_ids
+from lightning_unlearn.engine.habits import note_written_constants
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.method import Method, algorithm_of
 from lightning_unlearn.engine.randomness import drawing_anew
@@ -26,12 +28,12 @@ from lightning_unlearn.engine.rowless import GivenData
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.engine.scope import Arguments, Scope
 from lightning_unlearn.engine.stamping import record_checkpoint
-from lightning_unlearn.engine.training_data import rows_of
+from lightning_unlearn.engine.training_data import pooled, takes_several, training_rows
 from lightning_unlearn.engine.withdrawal import Withdrawal
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.certificate import Certificate
 from lightning_unlearn.records.history import Facts, History
-from lightning_unlearn.records.idsets import contains, merge, tally, union
+from lightning_unlearn.records.idsets import Counts, Ids, contains, merge, tally, union
 from lightning_unlearn.records.lineage import Lineage
 from lightning_unlearn.store.checkpoints import Stamp, check_intact
 from lightning_unlearn.store.state import Digests, named_tensors, scrub_model
@@ -72,8 +74,11 @@ class Request:
             if not needs.forgets_rows and dataset_of(sources.train) is not None:
                 loader = sources.train  # for its ids alone
             listed = needs.reads_retained or (self.adopting and not needs.forgets_rows)
-            rows = ranks.together(lambda: rows_of(loader, method.ids) if listed else None)
-            history = history or ranks.on_zero(lambda: self._adopt(rows, digests))
+            several = takes_several(needs, history)
+            rows = ranks.together(lambda: training_rows(loader, method.ids, several=several) if listed else None)
+            if history is None:
+                served = pooled(ranks, rows)
+                history = ranks.on_zero(lambda: self._adopt(rows, served, digests))
             self.run = run = Run(trainer, self.model, ranks, Lineage(folder), history, digests, stack=self.stack)
             run.step = max(history.facts.logged_steps, host.logged_steps(trainer))
             if unswept := not history.facts.swept:
@@ -108,7 +113,7 @@ class Request:
         check_callbacks(callbacks_of(trainer), model)
         digests = Digests.of(model)
         self.weights = [digests.weights]
-        if trainer.precision.endswith(("16-true", "64-true")):  # the ledger may know the weights in either type
+        if host.casts(trainer):  # the ledger may know the weights in either type
             types = [tensor.dtype for tensor in named_tensors(model).values()]
             trainer.precision_plugin.convert_module(model)
             if types != [tensor.dtype for tensor in named_tensors(model).values()]:
@@ -137,20 +142,22 @@ class Request:
             )
         return lineage.folder, history, behind
 
-    def _adopt(self, rows: Rows | None, digests: Digests) -> History:
+    def _adopt(self, rows: Rows | None, served: tuple[Ids, Counts], digests: Digests) -> History:
         scheme = None if rows is None else rows.scheme
         facts = Facts(self.method.name, digests.each, scheme=scheme, adopted=True)
         facts.split_of = split_of(rows.roots) if rows is not None and rows.scheme.positions else None
         facts.assumptions.append("The model was trained without this library, and no earlier request is outstanding.")
+        facts.assumptions += [] if rows is None else apart(rows)
         history = History(facts)
         if self.arguments.trained_ids is not None:
             history.trained, history.counts = tally(listed_ids("trained_ids", self.arguments.trained_ids, scheme))
             facts.assumptions.append("`trained_ids` lists the rows that the model was trained on.")
             if rows is not None:  # a manifest may name each participant once
-                given = tally(rows.ids[contains(history.trained, rows.ids)])
+                listed = contains(history.trained, served[0])
+                given = served[0][listed], served[1][listed]
                 history.trained, history.counts = merge([(history.trained, history.counts), given])
         elif rows is not None:
-            history.trained, history.counts = tally(rows.ids)
+            history.trained, history.counts = served
             facts.assumptions.append("The training data given at adoption is what the model was trained on.")
         else:
             facts.tracked = False
@@ -166,6 +173,8 @@ class Request:
                 if lineage.ledger.exists():
                     raise UnlearningError(f"Another process has just started a ledger in {lineage.folder}. Try again.")
                 lineage.ledger.create(history, self.weights)
+            elif scope.untracks:
+                lineage.ledger.update(tracked=False, scheme=None)
             if self.checkpoint is not None:
                 record_checkpoint(lineage, self.checkpoint, {})
             if len(new):
@@ -216,6 +225,7 @@ class Request:
     def _commit(self, outcome: Outcome) -> Result:
         run = self.run
         scrub_model(run.model)
+        note_written_constants(run)
         cost = outcome.cost | {"seconds": time.perf_counter() - self.started}
         if run.history.facts.training_seconds:
             cost["training_seconds"] = run.history.facts.training_seconds

@@ -10,8 +10,11 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.data import DistributedSampler
 
-from lightning_unlearn.data.rows import Rows
+from lightning_unlearn._lightning.in_step import in_step
+from lightning_unlearn._lightning.inner import training_flags
+from lightning_unlearn.data.rows import Rows, sampler_of
 from lightning_unlearn.engine.ranks import Ranks
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.noise import new_key
@@ -40,6 +43,8 @@ class Run:
         reset: The plain attributes that this request has put back to their first values, or trained anew.
         supplied: Add the plain attributes that the method itself sets, so that they do not count as learnt.
         stack: What is entered here lasts until the fit or the request ends.
+        pooled_rows: How many rows the ranks retain between them, if each has its own.
+        first_values: What `Algorithm.copy_first_values` gave.
         record_fit: The engine's, for a method with `Loop.OWN`.
     """
 
@@ -59,6 +64,8 @@ class Run:
     reset: list[str] = field(default_factory=list)
     supplied: set[str] = field(default_factory=set)
     stack: ExitStack = field(default_factory=ExitStack)
+    pooled_rows: int | None = None
+    first_values: dict[str, Any] | None = None
     record_fit: Callable[[], None] | None = None
 
     @property
@@ -79,13 +86,22 @@ class Run:
 
     def loader(self) -> Any:
         """A new loader of the rows to train on, made like the user's."""
-        if self.rows is None:
-            return self.opaque
-        share, size = -(-len(self.rows) // self.ranks.size), self.rows.batch_size
+        return self.opaque if self.rows is None else self.rows.combined(self._loader)
+
+    def _loader(self, rows: Rows) -> Any:
+        shared = training_flags(self.trainer)["use_distributed_sampler"]
+        shared |= isinstance(sampler_of(rows.source), DistributedSampler)
+        share, size = -(-len(rows) // (self.ranks.size if shared else 1)), rows.batch_size
+        if size and share < size:  # which `drop_last` would leave without a batch
+            return rows.loader(drop_last=False)
         lone = size and share > size and share % size == 1  # a request may leave a last batch that BatchNorm refuses
         if lone and any(isinstance(module, _BatchNorm) for module in self.model.modules()):
-            return self.rows.loader(drop_last=True)
-        return self.rows.loader()
+            return rows.loader(drop_last=True)
+        return rows.loader()
+
+    def in_step(self, loaders: Any) -> Any:
+        """Training data for Lightning's loop, in which a rank that is left with fewer batches starts over."""
+        return loaders if self.ranks.size == 1 else in_step(loaders, self.ranks.gather)
 
     def save_state(self, state: dict[str, Any]) -> None:
         """Store the method's JSON state during a fit, in one transaction. A request returns it in its `Outcome`."""

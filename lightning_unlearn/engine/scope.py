@@ -39,6 +39,7 @@ class Scope(ABC):
         behind: How many requests the model has been through, if that is known.
         unswept: The request before this one was killed after its commit, and has only now been finished.
         new: The ids that are new to the ledger. `ignored` of them match no row.
+        untracks: The request's ids are the user's own, and the ledger's no longer count.
     """
 
     method: Method
@@ -52,10 +53,13 @@ class Scope(ABC):
     unswept: bool
     new: Ids = field(default_factory=lambda: NO_IDS)
     ignored: int = 0
+    untracks: bool = False
 
     @property
     def known(self) -> Roots | None:
         """The root of the training data."""
+        if self.rows is not None:
+            return self.rows.roots
         dataset = dataset_of(self.loader)
         return None if dataset is None else Roots.of(dataset)
 

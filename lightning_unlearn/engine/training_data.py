@@ -11,11 +11,15 @@ from torch.utils.data import DataLoader
 from lightning_unlearn._lightning.host import loaders_in, map_loaders
 from lightning_unlearn.data.ids import IdSource, Roots, check_scheme
 from lightning_unlearn.data.rows import Rows, dataset_of, why_opaque
+from lightning_unlearn.data.several import SeveralRows, is_several, why_unlisted
 from lightning_unlearn.data.sources import Ability, why_unable
+from lightning_unlearn.engine.needs import Needs
+from lightning_unlearn.engine.ranks import Ranks
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.engine.screening import forgotten_beneath, screened
 from lightning_unlearn.errors import UnlearningError
-from lightning_unlearn.records.idsets import Ids, contains, name_some, union, without
+from lightning_unlearn.records.history import History
+from lightning_unlearn.records.idsets import NO_IDS, Counts, Ids, contains, merge, name_some, tally, union, without
 
 
 def fingerprint(ids: Ids) -> str:
@@ -28,22 +32,51 @@ def rows_of(loader: Any, ids: IdSource) -> Rows | None:
     return None if loader is None or why_opaque(loader) else Rows.of(loader, ids)
 
 
-def retain_from_fit(run: Run, loader: Any, rows: Rows | None) -> None:
-    """Set `run.rows` to the rows that `fit` trained on, less everything forgotten so far."""
+def training_rows(loaders: Any, ids: IdSource, *, several: bool = True) -> Rows | None:
+    """As `rows_of`, and also for `several` loaders, unless `ids` gives nothing for one of their data sets."""
+    if several and is_several(loaders) and not why_unlisted(loaders):
+        with suppress(UnlearningError):
+            return SeveralRows.among(loaders, ids)
+    return rows_of(loaders, ids)
+
+
+def takes_several(needs: Needs, history: History | None) -> bool:
+    """Whether the rows of several loaders count. A lineage that began without them has ids of the user's own."""
+    return needs.rows is Ability.NONE and not needs.prepared and (history is None or history.facts.tracked)
+
+
+def pooled(ranks: Ranks, rows: Rows | None) -> tuple[Ids, Counts]:
+    """The tally of the ids that any rank has."""
+    own = tally(NO_IDS if rows is None else rows.ids)
+    return merge(ranks.gather(own)) if ranks.size > 1 and len(set(ranks.gather(fingerprint(own[0])))) > 1 else own
+
+
+def why_underived(run: Run, loader: Any, rows: Rows | None) -> str | None:
+    """Why a request cannot tell the retained rows from this training data, with the remedy, or `None`."""
+    if rows is not None and run.history.facts.tracked:
+        return None
+    cause = "a fit read rows without ids"
+    if rows is None and (opaque := why_unlisted(loader)):
+        cause = f"the training data is opaque: {opaque}"
+    elif rows is None:
+        cause = "`ids=` does not name the rows of all the loaders, or a fit read rows without ids"
+    return (
+        f"The retained rows cannot be derived, because {cause}. Pass `retain=` to `unlearn`, a loader of the training "
+        "data without any row forgotten so far."
+    )
+
+
+def retain_from_fit(run: Run, loader: Any, rows: Rows | None, served: Ids) -> None:
+    """Set `run.rows` to the rows that `fit` trained on, less everything forgotten so far. Some rank has `served`."""
     history = run.history
     if loader is None:
         raise UnlearningError(
             "The retained rows are needed, and no training data is at hand, as in a new process or after a spawned "
             "fit. Pass `train_dataloaders=` or `datamodule=`, as you did to `fit`."
         )
-    if rows is None or not history.facts.tracked:
-        cause = f"the training data is opaque: {why_opaque(loader)}" if rows is None else "a fit read rows without ids"
-        raise UnlearningError(
-            f"The retained rows cannot be derived, because {cause}. Pass `retain=`, a loader of the training data "
-            "without any row forgotten so far."
-        )
+    if (problem := why_underived(run, loader, rows)) or rows is None:
+        raise UnlearningError(problem)
     check_scheme(rows.scheme, history.facts.scheme, "the training data")
-    served = union([rows.ids])
     run.rows = _retained(run, rows, served)
     if len(absent := without(without(history.trained, served), run.forgotten)):
         raise UnlearningError(

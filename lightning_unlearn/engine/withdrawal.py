@@ -1,23 +1,28 @@
 """A request to forget rows: which ones go, and which ones stay."""
 
-from torch.utils.data import Dataset
+import os
+
+from torch.utils.data import DataLoader, Dataset
 
 from lightning_unlearn.data.ids import Roots
 from lightning_unlearn.data.rows import dataset_of
+from lightning_unlearn.data.several import is_several
 from lightning_unlearn.engine import positions, training_data
 from lightning_unlearn.engine.agreement import agree_on_rows
 from lightning_unlearn.engine.forget_ids import forget_ids, listed_ids
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.scope import Scope
 from lightning_unlearn.errors import UnlearningError
-from lightning_unlearn.records.idsets import contains, name_some, union, without
+from lightning_unlearn.records.idsets import Ids, contains, name_some, union, without
 
 
 class Withdrawal(Scope):
     """`forget` names rows."""
 
     def resolve(self) -> bool:
-        run, ranks, known = self.run, self.run.ranks, self.known
+        run, ranks = self.run, self.run.ranks
+        ranks.together(self._allow_own_ids)
+        known = self.known
         ranks.together(lambda: self._find_ids(known))
         ranks.agree(
             (training_data.fingerprint(self.new), self.arguments.request_id),
@@ -27,9 +32,26 @@ class Withdrawal(Scope):
             return False
         ranks.together(lambda: self._check_order(known))
         if self.needs.reads_retained:
-            ranks.together(lambda: self._retain(known))
-        run.assumptions += agree_on_rows(run, self.needs, self.method.ids, request=True)
+            served, _ = training_data.pooled(ranks, self.rows)
+            ranks.together(lambda: self._retain(known, served))
+            run.pooled_rows = int(training_data.pooled(ranks, run.rows)[1].sum()) if ranks.size > 1 else None
+        run.assumptions += agree_on_rows(run, self.needs, self.method.ids)
         return True
+
+    def _allow_own_ids(self) -> None:
+        """In release 0.1 the rows of several loaders had no ids, so a request with `retain=` could give any."""
+        history, arguments = self.run.history, self.arguments
+        facts, forget = history.facts, arguments.forget
+        by_place = facts.tracked and facts.scheme is not None and facts.scheme.positions
+        if not (by_place and is_several(arguments.retain)) or len(history.forgotten) or len(history.pending):
+            return
+        if isinstance(forget, DataLoader | Dataset):
+            return
+        if not isinstance(forget, str | os.PathLike):
+            arguments.forget = listed_ids("forget", forget, None)  # it may be an iterator
+            if contains(history.trained, arguments.forget).all():
+                return
+        facts.tracked, facts.scheme, self.rows, self.untracks = False, None, None, True
 
     def _find_ids(self, known: Roots | None) -> None:
         """Set what the run removes, and which ids are new to the ledger."""
@@ -78,10 +100,10 @@ class Withdrawal(Scope):
         if dataset is not None and not positions.in_known_order(run.history, memory.roots, Roots.of(dataset)):
             run.assumptions.append(positions.SAME_ORDER)
 
-    def _retain(self, known: Roots | None) -> None:
+    def _retain(self, known: Roots | None, served: Ids) -> None:
         run, ids = self.run, self.method.ids
         if self.arguments.retain is None:
-            training_data.retain_from_fit(run, self.loader, self.rows)
+            training_data.retain_from_fit(run, self.loader, self.rows, served)
         else:
             training_data.retain_as_given(run, self.arguments.retain, ids, known)
         run.validation = training_data.validation_without(run, self.arguments.sources.val_loaders, ids, known)

@@ -45,6 +45,10 @@ class Facts:
     learnt_attributes: list[str] = field(default_factory=list)  # figures on the model that no request resets
     watched: bool = False  # the plain attributes were seen from the first step on
     attributes: list[str] = field(default_factory=list)  # those that training changed, whose first values are stored
+    start_kept: bool = False  # initial.pt has the values of `start_digests`
+    start_seen: bool = False  # those values had been trained already
+    frozen: list[str] | None = None  # the parameters that were frozen at the start of every fit
+    constants: list[str] = field(default_factory=list)  # the buffers that no training has written to
     marks: dict[str, list[str | None]] = field(default_factory=dict)  # digests of some retained rows, by position
     split_of: int | None = None  # the rows of the full set, if positions count in a wrapper around a split of it
     finders: dict[str, dict[str, Any]] = field(default_factory=dict)  # the settings of the tuners that have run

@@ -6,6 +6,7 @@ Each `frozen-*.pt` maps digests to tensors, and no digest is in two of them.
 import re
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ _PACKS = "frozen-" + "[0-9a-f]" * 16 + ".pt"
 # Below either, the saving is not worth a checkpoint that needs a second file.
 _LEAST_BYTES = 1 << 18
 _LEAST_SHARE = 0.1
+_UNREAD: ContextVar[Collection[str]] = ContextVar("unread", default=())
 
 
 def frozen_digests(model: nn.Module, now: Mapping[str, str], start: Mapping[str, str]) -> dict[str, str]:
@@ -52,9 +54,18 @@ def stow(lineage: Lineage, state: Mapping[str, Any], frozen: Mapping[str, str]) 
     return Call(whole_state, (rest, stowed, {n: owner for n, owner in ties.items() if n != owner}, str(lineage.folder)))
 
 
+def load_with(path: Path, at_hand: Collection[str]) -> dict[str, Any]:
+    """As `checkpoints.load`, but the stowed tensors whose digests are `at_hand` are not read, and load as `None`."""
+    token = _UNREAD.set(at_hand)
+    try:
+        return checkpoints.load(path)
+    finally:
+        _UNREAD.reset(token)
+
+
 def whole_state(state: dict[str, Any], stowed: dict[str, str], ties: dict[str, str], last_seen: str) -> dict[str, Any]:
     """Undo `stow` during `torch.load`, from the folder that the file lies in, or else from where that was last seen."""
-    file = file_in_load()
+    file, stowed = file_in_load(), {name: text for name, text in stowed.items() if text not in _UNREAD.get()}
     folders = [*([] if file is None else (*file.absolute().parents, *file.resolve().parents)), Path(last_seen)]
     found = _read(set(stowed.values()), [pack for folder in dict.fromkeys(folders) for pack in _packs(folder)])
     lacking = {name: text for name, text in stowed.items() if text not in found}

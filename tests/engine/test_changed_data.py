@@ -31,10 +31,10 @@ def test_a_setup_that_shuffles_anew_is_refused():
 
 
 def test_the_order_of_rebuilt_data_is_an_assumption():
-    trainer, model = fitted(Retrain())
+    trainer, model = fitted(fresh := Retrain(anchor="fresh"))
     assert trainer.unlearn([1]).assumptions == ()
-    assert trainer_for(Retrain()).unlearn([2], model=model, train_dataloaders=loader()).assumptions == (SAME_ORDER,)
-    later, _ = fitted(Retrain(), model)
+    assert trainer_for(fresh).unlearn([2], model=model, train_dataloaders=loader()).assumptions == (SAME_ORDER,)
+    later, _ = fitted(fresh, model)
     assert later.unlearn([3]).assumptions == (SAME_ORDER,)
 
 
@@ -49,7 +49,7 @@ def test_a_constant_field_or_an_index_does_not_make_data_sets_alike():
 
 
 def test_validation_rows_without_ids_are_an_assumption():
-    trainer = trainer_for(Retrain(ids="names"))
+    trainer = trainer_for(Retrain(ids="names", anchor="fresh"))
     trainer.fit(Net(), loader(), loader(list(People(range(8)))))
     (assumption,) = trainer.unlearn(["p1"]).assumptions
     assert "validation data" in assumption

@@ -24,7 +24,10 @@ def changed(model, before):
 
 def test_a_stock_resnet():
     images = TensorDataset(torch.randn(10, 3, 16, 16), torch.arange(10) % 2)
-    method, model = noisy(steps=1), UnlearnableModule(resnet18(num_classes=2), optimizer=torch.optim.SGD)
+    method, model = (
+        noisy(steps=1, anchor="fresh"),
+        UnlearnableModule(resnet18(num_classes=2), optimizer=torch.optim.SGD),
+    )
     trainer, _ = fitted(method, model, loader(images, batch_size=10), max_epochs=1)
     before = state_of(model)
     certificate = trainer.unlearn([0, 1])
@@ -65,8 +68,7 @@ def test_lora_adapters_on_a_public_base():
         peft.LoraConfig(r=2, target_modules=["0", "3"]), Net(norm=True).layers.eval()
     )
     trainer, model = fitted(noisy(), UnlearnableModule(adapted))
-    with pytest.raises(UnlearningError, match="public='frozen'"):
-        trainer.unlearn([0])
+    assert "frozen parameters" in str(trainer.unlearn([1]).assumptions)
     before = state_of(model)
     certificate = trainer_for(noisy(public="frozen")).unlearn([0], model=model, train_dataloaders=loader())
     certificate.verify(model)
@@ -116,14 +118,14 @@ def test_the_result_lies_at_the_anchor(kind):
 
 
 def test_anchors_that_cannot_serve():
-    _, model = fitted(noisy())
+    _, model = fitted(noisy(anchor="zero"))
     for anchor, message in [(model, "trained model itself"), (nn.Linear(2, 2), "match none"), ("initial", "not kept")]:
         with pytest.raises(UnlearningError, match=message):
             trainer_for(Retrain(anchor=anchor)).unlearn([0], model=model, train_dataloaders=loader())
 
 
 def test_a_fresh_anchor_says_that_it_discards_pretraining():
-    trainer, _ = fitted(Retrain())
+    trainer, _ = fitted(Retrain(anchor="fresh"))
     with pytest.warns(UserWarning, match="discards any pretraining"):
         trainer.unlearn([0])
 

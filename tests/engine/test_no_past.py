@@ -80,7 +80,7 @@ def test_a_request_starts_from_the_seed_that_torch_got_unless_the_rows_gave_it(r
     ends = []
     for _ in range(2):
         torch.manual_seed(0)
-        trainer, model = fitted(Retrain(), None, loader(rows()))
+        trainer, model = fitted(Retrain(anchor="fresh"), None, loader(rows()))
         trainer.unlearn([1])
         ends.append(state_of(model))
     assert same_bits(*ends) == repeats

@@ -170,7 +170,7 @@ class Outlier(People):
 @pytest.mark.parametrize("flags", [{}, {"strategy": "ddp_fork", "devices": 2}], ids=["one process", "fork"])
 def test_buffers_and_extra_state_are_reset_or_refused(flags):
     data = loader(Outlier())
-    _, model = fitted(noisy(), Remembering(), data)
+    _, model = fitted(noisy(anchor="fresh"), Remembering(), data)
     with pytest.raises(UnlearningError, match=r"resets 'total', 'unsaved', '_extra_state'"):
         trainer_for(noisy()).unlearn([1], model=model, train_dataloaders=data)
     with pytest.raises(UnlearningError, match="declared public, but have changed"):
@@ -190,7 +190,7 @@ def test_buffers_and_extra_state_are_reset_or_refused(flags):
 def test_a_parameter_that_no_initialiser_resets_is_refused():
     model = Net()
     model.class_token = nn.Parameter(torch.zeros(4))
-    trainer, _ = fitted(Retrain(), model)
+    trainer, _ = fitted(Retrain(anchor="fresh"), model)
     weights = state_of(model)
     with pytest.raises(UnlearningError, match=r"'class_token'.*`anchor`"):
         trainer.unlearn([1])

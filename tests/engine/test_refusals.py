@@ -1,6 +1,7 @@
 """Bad arguments, and set-ups that no certificate could answer for."""
 
 import math
+from pathlib import Path
 
 import pytest
 import pytorch_lightning
@@ -20,7 +21,7 @@ BUDGET = {"epsilon": 1.0, "delta": 1e-5}
         *((name, math.nan) for name in ("epsilon", "delta", "noise_scale", "model_clip", "lr", "weight_decay")),
         *[("epsilon", 0), ("epsilon", math.inf), ("delta", 1), ("grad_clip", -1), ("steps", 0), ("steps", 1.5)],
         *[("recovery_epochs", -1), ("noise_seed", "7"), ("anchor", "random"), ("public", [3]), ("ids", 3)],
-        *[("dirpath", "s3://bucket"), ("purge_checkpoints", "no")],
+        *[("dirpath", "s3://bucket"), ("dirpath", Path("s3://bucket")), ("purge_checkpoints", "no")],
     ],
 )
 def test_a_bad_constructor_argument_is_named(name, value):
@@ -96,22 +97,6 @@ def test_strategies_that_step_on_their_own(strategy, message):
     trainer._accelerator_connector.strategy = strategy()  # some need a GPU to pass the Trainer's constructor
     with pytest.raises(UnlearningError, match=message):
         trainer.unlearn([1], model=Net())
-
-
-class Manual(Net):
-    automatic_optimization = False
-
-    def training_step(self, batch, batch_idx):
-        self.optimizers().zero_grad()
-        self.manual_backward(super().training_step(batch, batch_idx))
-        self.optimizers().step()
-
-
-def test_manual_optimisation_needs_retrain():
-    trainer, model = fitted(NoisyFinetune(**BUDGET), Manual())
-    with pytest.raises(UnlearningError, match="UnlearnableModule"):
-        trainer.unlearn([1])
-    trainer_for(Retrain()).unlearn([1], model=model, train_dataloaders=loader()).verify(model)
 
 
 def test_lightnings_fallback_of_1000_epochs_is_no_budget():

@@ -100,16 +100,6 @@ def test_an_anchor_from_this_training_is_refused():
         )
 
 
-def test_a_resumed_or_lazy_model_has_no_initial_weights():
-    trainer_for(ModelCheckpoint("mine", "before")).fit(Net(), loader())
-    resumed = trainer_for(Retrain(anchor="initial"), max_epochs=3)
-    resumed.fit(Net(), loader(), ckpt_path="mine/before.ckpt")
-    lazy, _ = fitted(Retrain(anchor="initial"), UnlearnableModule(nn.LazyLinear(3)))
-    for trainer in (resumed, lazy):
-        with pytest.raises(UnlearningError, match="initial weights were not kept"):
-            trainer.unlearn([1])
-
-
 @pytest.mark.parametrize("kind", [float, torch.tensor, lambda value: np.full(1, value)], ids=["float", "0-d", "array"])
 def test_a_statistic_in_a_plain_attribute_is_named(kind):
     class Scaling(Net):
@@ -119,7 +109,7 @@ def test_a_statistic_in_a_plain_attribute_is_named(kind):
 
     model = Scaling()
     model.peak, model.constant = kind(1.0), 0.5
-    (assumption,) = fitted(Retrain(), model)[0].unlearn([1]).assumptions
+    (assumption,) = fitted(Retrain(anchor="zero"), model)[0].unlearn([1]).assumptions
     assert "(peak)" in assumption
 
 

@@ -3,20 +3,22 @@
 import copy
 import math
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
+from lightning_unlearn.accounting.claim import ANCHORS
 from lightning_unlearn.engine.checks import storage_of
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.methods.anchored.coverage import Coverage
-from lightning_unlearn.store import checkpoints
+from lightning_unlearn.methods.anchored.initial import initial_values, is_clean, why_absent
+from lightning_unlearn.methods.anchored.initialisers import is_pattern, new_values
 from lightning_unlearn.store.state import (
-    Snapshot,
     combine,
+    digest,
     digest_each,
     named_modules,
     named_state,
@@ -26,60 +28,70 @@ from lightning_unlearn.store.state import (
 
 Anchor = str | nn.Module | Mapping[str, Any] | Callable[[], nn.Module | Mapping[str, Any]]
 
-DESCRIPTIONS = {
-    "fresh": "a fresh initialisation",
-    "zero": "zero",
-    "initial": "the weights from before the first fit",
-    "supplied": "the supplied anchor",
-}
-
 
 def held(anchor: Anchor) -> Anchor:
     """Check the argument `anchor`. Given weights are copied now, since they may be those about to be trained."""
     if isinstance(anchor, nn.Module | Mapping):
         return _values(anchor)
-    if callable(anchor) or anchor in ("fresh", "zero", "initial"):
+    if callable(anchor) or anchor in ("auto", "fresh", "zero", "initial"):
         return anchor
     raise ValueError(
-        f"`anchor` must be 'fresh', 'zero', 'initial', a factory, a module or a state dict, but got {anchor!r}."
+        f"`anchor` must be 'auto', 'fresh', 'zero', 'initial', a factory, a module or a state dict, but got {anchor!r}."
     )
 
 
-def kind_of(anchor: Anchor) -> str:
-    """One of the keys of `DESCRIPTIONS`."""
-    return anchor if isinstance(anchor, str) else "supplied"
+@dataclass
+class Start:
+    """What is covered, and the anchor's value for each covered name. It is the same on every rank.
+
+    Attributes:
+        kind: One of the keys of `ANCHORS`.
+        caveats: What the user is to be warned of.
+        outdated: The file of initial values holds a figure that the user has since fitted again.
+    """
+
+    coverage: Coverage
+    values: dict[str, Any]
+    kind: str
+    caveats: list[str] = field(default_factory=list)
+    outdated: bool = False
+
+    @property
+    def description(self) -> str:
+        """The anchor, for a certificate's reference."""
+        return ANCHORS[self.kind]
 
 
-def save_initial(run: Run) -> None:
-    """Keep the weights for `anchor="initial"`, if the model still has them."""
-    untrained = run.trainer.global_step == 0 and "lazy" not in run.before.each.values()
-    if untrained and not run.lineage.initial.exists() and run.before.each == run.history.facts.start_digests:
-        checkpoints.save(run.lineage.initial, {"state": checkpoints.plain(named_state(run.model), [])})
-
-
-def anchor_values(run: Run, anchor: Anchor, coverage: Coverage) -> dict[str, Any]:
+def find_anchor(run: Run, anchor: Anchor, coverage: Coverage) -> Start:
     """A value for every covered parameter and buffer. Rank 0 runs this, and the model is left as it was."""
-    state = named_state(run.model)
-    values: dict[str, Any] = {}
-    if anchor == "zero":
-        values = {name: torch.zeros_like(state[name], device="cpu") for name in coverage.parameters}
-    elif anchor == "initial":
-        values = _initial(run)
-        run.assumptions.append("The weights at the start of the first fit do not depend on the training data.")
+    state, names = named_state(run.model), [*coverage.parameters, *coverage.buffers]
+    start = Start(coverage, {}, anchor if isinstance(anchor, str) else "supplied")
+    if anchor == "auto":
+        start.kind = "fresh" if why_absent(run) else "initial"
+    if start.kind == "zero":
+        start.values = {name: torch.zeros_like(state[name], device="cpu") for name in coverage.parameters}
+    elif start.kind == "initial":
+        _take_initial(run, start)
     elif not isinstance(anchor, str):
-        values = _supplied(run, anchor if isinstance(anchor, Mapping) else _made(run, anchor, coverage), coverage)
+        start.values = _supplied(run, anchor if isinstance(anchor, Mapping) else _made(run, anchor, coverage), coverage)
         run.assumptions.append("The supplied anchor does not depend on the training data.")
-    names = [*coverage.parameters, *coverage.buffers]
-    lacking = [name for name in names if name not in values]
-    values |= _fresh(run.model, lacking) if lacking else {}
-    if anchor == "fresh":
-        rank_zero_warn(
-            "`anchor='fresh'` starts from a new initialisation, which discards any pretraining. To keep public "
-            "pretrained weights, pass them as `anchor`, or declare them `public`."
+    lacking = [name for name in names if name not in start.values]
+    start.values |= _new(run, lacking, library_first=anchor != "fresh")
+    if start.kind == "fresh":
+        cause = "`anchor='fresh'` starts" if anchor == "fresh" else f"Since {why_absent(run)}, a request starts"
+        start.caveats.append(
+            f"{cause} from a new initialisation, which discards any pretraining. To keep public pretrained weights or "
+            "your own initialisation, pass them as `anchor`, or declare them `public`."
         )
-    elif reset := [name for name in lacking if name in coverage.parameters]:
-        rank_zero_warn(f"The anchor has nothing for {first_few(reset)}, so these start from a new initialisation.")
-    return {n: values[n].to(state[n].dtype) if isinstance(state[n], Tensor) else values[n] for n in names}
+    elif reset := [n for n in lacking if n in coverage.parameters and run.history.facts.start_digests.get(n) != "lazy"]:
+        start.caveats.append(
+            f"The anchor has nothing for {first_few(reset)}, so these start from a new initialisation."
+        )
+    start.values = {
+        name: start.values[name].to(state[name].dtype) if isinstance(state[name], Tensor) else start.values[name]
+        for name in names
+    }
+    return start
 
 
 def noise_level(anchor: Collection[Tensor]) -> float:
@@ -119,18 +131,68 @@ def _trained(cause: str) -> UnlearningError:
     )
 
 
-def _initial(run: Run) -> dict[str, Any]:
-    if not run.lineage.initial.exists():
-        raise UnlearningError(
-            "The initial weights were not kept: the first `fit` had no callback with `anchor='initial'`, resumed an "
-            "earlier training, or had lazy layers. Use `anchor='fresh'`, or pass the weights themselves."
+def _take_initial(run: Run, start: Start) -> None:
+    """The first fit's values, made to fit a model that the user may have changed since."""
+    state, facts, coverage = named_state(run.model), run.history.facts, start.coverage
+    values = start.values = initial_values(run, [*coverage.parameters, *coverage.buffers])
+    run.assumptions.append("The weights at the start of the first fit do not depend on the training data.")
+    resized = _resized(values, state, coverage)
+    # No training writes to a constant, so the user has fitted it again, as a mean on the retained rows.
+    constants = [name for name in facts.constants if name in values and name not in resized]
+    if refitted := [name for name in constants if digest(values[name].to(state[name].dtype)) != run.before.each[name]]:
+        values |= _values({name: state[name] for name in refitted})
+        run.assumptions.append(_constant(refitted))
+        start.caveats.append(f"The buffers {first_few(refitted)} were set after training, and keep their new values.")
+        start.outdated = True
+    grown = [name for name in resized if _sizes(values[name], state[name]) != [*state[name].shape]]
+    new = _new(run, grown, library_first=True)
+    for name in resized:
+        corner = tuple(map(slice, _sizes(values[name], state[name])))
+        if name not in grown:
+            new[name] = values[name][corner].clone()
+        elif corner:
+            new[name][corner] = values[name][corner].to(new[name].dtype)
+    values |= new
+    if resized:
+        start.caveats.append(
+            f"{first_few(resized)} have changed size since the first fit. Their leading lines start as they did then, "
+            "and any others anew. If pretrained lines have moved, pass the resized pretrained model as `anchor`."
         )
-    values: dict[str, Any] = checkpoints.load(run.lineage.initial)["state"]
-    if not digest_each(values).items() <= run.history.facts.start_digests.items():
+
+
+def _resized(values: Mapping[str, Any], state: Mapping[str, Any], coverage: Coverage) -> list[str]:
+    """What the user has cut or extended. Training too may make a buffer grow, and that one starts small again."""
+    other = [n for n, value in values.items() if isinstance(value, Tensor) and value.shape != state[n].shape]
+    owners = {name.rpartition(".")[0] for name in other if name in coverage.parameters}
+    return [n for n in other if n.rpartition(".")[0] in owners or 0 < state[n].numel() < values[n].numel()]
+
+
+def _sizes(first: Tensor, second: Tensor) -> list[int]:
+    """The shape of the corner that two tensors share."""
+    return [*map(min, first.shape, second.shape)] if first.ndim == second.ndim else []
+
+
+def _new(run: Run, names: list[str], *, library_first: bool) -> dict[str, Any]:
+    """A new initialisation. A constant buffer that nothing resets stays as it is."""
+    state, facts = named_state(run.model), run.history.facts
+    values: dict[str, Any] = new_values(run.model, names, library_first=library_first) if names else {}
+    buffers = [name for name in names if name not in values and not isinstance(state[name], nn.Parameter)]
+    patterns = [name for name in buffers if is_pattern(state[name])]
+    unchanged = [n for n in buffers if n not in patterns and facts.start_digests.get(n) == run.before.each.get(n, "")]
+    unchanged = unchanged if is_clean(facts) else []
+    values |= _values({name: state[name] for name in (*patterns, *unchanged)})
+    if stuck := [name for name in names if name not in values]:
         raise UnlearningError(
-            f"{run.lineage.initial} is not what the first fit saved. Restore it, or use another anchor."
+            f"No `reset_parameters()` resets {first_few(stuck)}, so they would keep what they learnt. Pass a function "
+            "that builds a new model as `anchor`, or declare those that never saw the data `public`."
         )
+    if unchanged:
+        run.assumptions.append(_constant(unchanged))
     return values
+
+
+def _constant(names: list[str]) -> str:
+    return f"The buffers that no training wrote to ({first_few(names)}) do not depend on the forgotten rows."
 
 
 def _supplied(run: Run, source: Mapping[str, Any], coverage: Coverage) -> dict[str, Any]:
@@ -163,53 +225,3 @@ def _supplied(run: Run, source: Mapping[str, Any], coverage: Coverage) -> dict[s
     if run.lineage.ledger.exists() and run.lineage.ledger.requests_behind(weights) is not None:
         raise _trained("is a checkpoint of this model's training")
     return values
-
-
-@torch.no_grad()
-def _fresh(model: nn.Module, names: list[str]) -> dict[str, Any]:
-    """Run the model's own initialisers on marked memory. What is still marked afterwards, they did not reset."""
-    tensors = named_tensors(model)
-    wanted = {id(tensors[name]) for name in names if name in tensors}
-    modules = [m for m in model.modules() if not wanted.isdisjoint(map(id, (*m.parameters(), *m.buffers())))]
-    snapshot = Snapshot(model, untouched=tensors)
-    try:
-        for tensor in tensors.values():  # public ones too, which a parent's initialiser may write to or read
-            tensor.data = torch.full_like(tensor, _mark(tensor)) if id(tensor) in wanted else tensor.clone()
-        for module in _children_first(model, set(modules)):
-            _reset(module)
-        tensors = named_tensors(model)
-        values = {name: tensors[name].detach().cpu() for name in names if name in tensors}
-    finally:
-        snapshot.restore()
-    if stuck := [name for name in names if name not in values or _is_marked(values[name])]:
-        raise UnlearningError(
-            f"No `reset_parameters()` resets {first_few(stuck)}, so they would keep what they learnt. Pass a function "
-            "that builds a new model as `anchor`, or declare those that never saw the data `public`."
-        )
-    return values
-
-
-def _children_first(module: nn.Module, pending: set[nn.Module]) -> list[nn.Module]:
-    if module not in pending:
-        return []
-    pending.remove(module)
-    return [*(inner for child in module.children() for inner in _children_first(child, pending)), module]
-
-
-def _reset(module: Any) -> None:
-    for name in ("reset_parameters", "_reset_parameters"):  # the second is that of torch's attention layers
-        if callable(getattr(type(module), name, None)):
-            getattr(module, name)()
-    if hasattr(type(module), "reset_lora_parameters"):  # PEFT's adapters start as no change to their base
-        for adapter in module.active_adapters:
-            module.reset_lora_parameters(adapter, True)
-
-
-def _mark(tensor: Tensor) -> float:
-    if tensor.is_floating_point() or tensor.is_complex():
-        return math.nan
-    return True if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max
-
-
-def _is_marked(tensor: Tensor) -> bool:
-    return bool((tensor.isnan() | (tensor == _mark(tensor))).any())

@@ -1,40 +1,24 @@
 """The base of the methods that need no preparation, because they start over from an anchor."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Unpack
 
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn._lightning.host import has_budget
 from lightning_unlearn.engine.algorithm import Training
 from lightning_unlearn.engine.callback import UnlearningCallback
 from lightning_unlearn.engine.method import Common
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError
-from lightning_unlearn.methods.anchored import anchors
+from lightning_unlearn.methods.anchored import anchors, initial
 from lightning_unlearn.methods.anchored.anchors import Anchor
-from lightning_unlearn.methods.anchored.coverage import Coverage, as_patterns, cover
-
-
-@dataclass(frozen=True)
-class Start:
-    """What is covered, and the anchor's value for each covered name. It is the same on every rank."""
-
-    coverage: Coverage
-    values: dict[str, Any]
-    kind: str
-
-    @property
-    def description(self) -> str:
-        """The anchor, for a certificate's reference."""
-        return anchors.DESCRIPTIONS[self.kind]
-
-
-@dataclass
-class _KeepInitial(Training):
-    run: Run
-
-    def begin(self) -> None:
-        self.run.ranks.on_zero(lambda: anchors.save_initial(self.run))
+from lightning_unlearn.methods.anchored.anchors import Start as Start
+from lightning_unlearn.methods.anchored.coverage import as_patterns, cover
+from lightning_unlearn.methods.anchored.preparation import Preparation
 
 
 class AnchoredMethod(UnlearningCallback):
@@ -45,18 +29,41 @@ class AnchoredMethod(UnlearningCallback):
         self.anchor = anchors.held(anchor)
         self.public = as_patterns(public)
 
+    def copy_first_values(self, run: Run) -> dict[str, Any] | None:
+        return initial.copy_of(run.model) if self.anchor in ("auto", "initial") and initial.is_at_start(run) else None
+
     def prepare(self, run: Run) -> Training:
-        return _KeepInitial(run) if self.anchor == "initial" else Training()
+        return Preparation(run, self.public, self.anchor == "initial", self.check_trainer, self._try_start)
+
+    def check_trainer(self, run: Run) -> None:
+        """Refuse a Trainer that cannot serve a request."""
+        self.require_budget(run)
+
+    def check_start(self, start: Start) -> Any:
+        """Refuse an anchor that the method cannot work from."""
 
     def find_start(self, run: Run) -> Start:
         """The anchor for this model, or a refusal."""
         coverage = run.ranks.together(lambda: cover(run, self.public))
-        values = run.ranks.on_zero(lambda: anchors.anchor_values(run, self.anchor, coverage))
-        return Start(coverage, values, anchors.kind_of(self.anchor))
+        start = run.ranks.on_zero(lambda: anchors.find_anchor(run, self.anchor, coverage))
+        for caveat in start.caveats:
+            rank_zero_warn(caveat)
+        return start
+
+    def _try_start(self, run: Run) -> None:
+        start = anchors.find_anchor(run, self.anchor, cover(run, self.public))
+        self.check_start(start)
+        for caveat in start.caveats if self.anchor == "auto" else ():  # another anchor is the user's own choice
+            rank_zero_warn(caveat)
+
+    def leftovers_of(self, run: Run, start: Start) -> list[Path]:
+        """The method's files that still carry the forgotten rows' influence."""
+        return [run.lineage.initial] if start.outdated else []
 
     def require_budget(self, run: Run, remedy: str = "") -> None:
         """Refuse to train for Lightning's fallback of 1000 epochs."""
-        if not has_budget(run.trainer):
+        stops = any(isinstance(callback, EarlyStopping) for callback in callbacks_of(run.trainer))
+        if not stops and not has_budget(run.trainer):
             raise UnlearningError(
                 f"{self.name} trains for as long as the Trainer does, but this one sets no limit. Give it `max_epochs` "
                 f"or `max_steps`{remedy}."

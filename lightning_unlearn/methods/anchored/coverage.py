@@ -12,6 +12,7 @@ from lightning_unlearn.engine.attributes import check_attributes
 from lightning_unlearn.engine.checks import storage_of
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.methods.anchored.initial import is_clean
 from lightning_unlearn.store.state import named_modules, named_state
 
 
@@ -22,6 +23,7 @@ class Coverage:
     parameters: list[str]
     buffers: list[str]  # and extra state
     public: list[str]
+    frozen: list[str]  # parameters that are left alone, undeclared, since no training has changed them
 
 
 def as_patterns(public: str | Iterable[str]) -> tuple[str, ...]:
@@ -34,7 +36,7 @@ def as_patterns(public: str | Iterable[str]) -> tuple[str, ...]:
 
 def cover(run: Run, patterns: tuple[str, ...]) -> Coverage:
     """Split the model, and refuse whatever could carry the forgotten rows past the method."""
-    state = named_state(run.model)
+    state, facts = named_state(run.model), run.history.facts
     if lazy := [name for name, text in run.before.each.items() if text == "lazy"]:
         raise UnlearningError(f"{first_few(lazy)} have no shape yet. Run one batch through the model, or load it.")
     public = _public(run, patterns)
@@ -43,17 +45,24 @@ def cover(run: Run, patterns: tuple[str, ...]) -> Coverage:
     covered = {name: value for name, value in state.items() if name not in public}
     parameters = {id(value): name for name, value in reversed(covered.items()) if isinstance(value, nn.Parameter)}
     names = list(reversed(parameters.values()))
-    if frozen := [name for name in names if not state[name].requires_grad]:
+    # One that has changed, as a moving average of the others does, is covered like them.
+    frozen = [name for name in names if not state[name].requires_grad]
+    frozen = [name for name in frozen if facts.start_digests.get(name) in (None, run.before.each[name])]
+    if frozen and not (is_clean(facts) and facts.start_digests.keys() >= set(frozen)):
         raise UnlearningError(
             f"The parameters {first_few(frozen)} are frozen. If they never saw the data, as with a public pretrained "
             "backbone, declare them with `public='frozen'` or a pattern. Otherwise unfreeze them."
         )
+    if frozen:
+        run.assumptions.append(f"The {len(frozen)} frozen parameters, which no training changed, never saw the data.")
+        left = set(frozen)
+        names = [name for name in names if name not in left]
     if not names:
-        raise UnlearningError("Every parameter is declared public, so nothing could be forgotten. Narrow `public`.")
+        raise UnlearningError("Every parameter is frozen or public, so nothing could be forgotten. Narrow `public`.")
     _refuse_overlaps({name: value for name, value in state.items() if isinstance(value, Tensor)}, names)
     check_attributes(run, {state[name].shape for name in names if state[name].ndim > 1})
     buffers = [n for n, v in covered.items() if not isinstance(v, nn.Parameter) and not n.startswith(metrics)]
-    return Coverage(names, buffers, sorted(public))
+    return Coverage(names, buffers, sorted(public), frozen)
 
 
 def _public(run: Run, patterns: tuple[str, ...]) -> set[str]:

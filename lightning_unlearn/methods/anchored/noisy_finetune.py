@@ -8,6 +8,7 @@ from functools import partial
 from typing import Unpack
 
 from lightning_unlearn.accounting.schedule import Schedule, calibrate
+from lightning_unlearn.engine.habits import trainable_as_in_fit
 from lightning_unlearn.engine.method import Common
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.errors import UnlearningError, check_count, check_number
@@ -38,7 +39,9 @@ class NoisyFinetune(AnchoredMethod):
         grad_clip: C_g, the norm that each step's gradient is clipped to. Raising it needs more noise.
         lr: η, the learning rate of the noisy steps. Raising it needs more noise.
         weight_decay: λ. Each step moves the weights a share ηλ of the way to the anchor, which lets the old model fade.
-        anchor: A point that never saw the data: "fresh", "zero", "initial", or a factory, module or state dict.
+        anchor: A point that never saw the data: "initial", "fresh", "zero", or a factory, module or state dict.
+            "auto" is where the first `fit` started if that is known to be clean, and else the model's own
+            initialisation.
         public: Glob patterns, or "frozen", for the tensors that never saw the data. They are left alone.
         recovery_epochs: Epochs of ordinary training after the noisy steps, which take most of a request's time. By
             default the Trainer's own budget.
@@ -56,7 +59,7 @@ class NoisyFinetune(AnchoredMethod):
         grad_clip: float | None = None,
         lr: float | None = None,
         weight_decay: float = 0.0,
-        anchor: Anchor = "fresh",
+        anchor: Anchor = "auto",
         public: str | Iterable[str] = (),
         recovery_epochs: int | None = None,
         noise_seed: int | None = None,
@@ -83,24 +86,27 @@ class NoisyFinetune(AnchoredMethod):
         with suppress(UnlearningError):  # a bad value fails here, and an unreachable ε when it is asked for
             self._calibrate(noise_level=1.0)
 
-    def check(self, run: Run) -> tuple[Start, Schedule]:
-        if not run.model.automatic_optimization:
-            raise UnlearningError(
-                "NoisyFinetune must take the optimizer steps itself, but this module uses manual optimisation. Wrap "
-                "the network in `UnlearnableModule`, or use Retrain."
-            )
+    def check_trainer(self, run: Run) -> None:
         if self.recovery_epochs is None:
             self.require_budget(run, ", or set `recovery_epochs`")
-        start = self.find_start(run)
+
+    def check_start(self, start: Start) -> Schedule:
         anchor = [start.values[name] for name in start.coverage.parameters]
         schedule = self._calibrate(noise_level=noise_level(anchor))
         check_resolution(anchor, **asdict(schedule))
-        return start, schedule
+        return schedule
+
+    def check(self, run: Run) -> tuple[Start, Schedule]:
+        self.check_trainer(run)
+        start = self.find_start(run)
+        return start, self.check_start(start)
 
     def forget(self, run: Run, plan: tuple[Start, Schedule]) -> Outcome:
         start, schedule = plan
-        non_finite = take_noisy_steps(run, start, schedule, run.noise_key(self.noise_seed))
-        recovery_steps = 0 if self.recovery_epochs == 0 else train(run, start.coverage.public, self.recovery_epochs)
+        public, epochs = start.coverage.public, self.recovery_epochs
+        with trainable_as_in_fit(run, start.coverage.parameters):
+            non_finite = take_noisy_steps(run, start, schedule, run.noise_key(self.noise_seed))
+            recovery_steps = 0 if epochs == 0 else train(run, public, epochs)
         size = sum(start.values[name].numel() for name in start.coverage.parameters)
         return Outcome(
             parameters={
@@ -116,6 +122,7 @@ class NoisyFinetune(AnchoredMethod):
             ),
             epsilon=self.epsilon,
             delta=self.delta,
+            leftovers=self.leftovers_of(run, start),
             # Nested, so that it reaches the ledger and no logger: it is computed from the noisy iterates.
             cost={"training_steps": schedule.steps + recovery_steps, "notes": {"non_finite_gradients": non_finite}},
         )

@@ -1,6 +1,7 @@
 """Drives `NoisyDescent` with the user's own `training_step`, and leaves nothing behind but the last iterate."""
 
 from dataclasses import asdict
+from typing import Any
 
 import torch
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
@@ -69,7 +70,7 @@ def take_noisy_steps(run: Run, start: Start, schedule: Schedule, key: bytes) -> 
             _estimate_buffers(run, schedule.lr)
             descent.write()
     ranks.broadcast_(named_tensors(model).values())
-    ranks.together(lambda: check_public(run, start.coverage.public))
+    ranks.together(lambda: check_public(run, [*start.coverage.public, *start.coverage.frozen]))
     return descent.non_finite_steps
 
 
@@ -79,8 +80,8 @@ def _estimate_buffers(run: Run, lr: float) -> None:
     for layer in _batch_norms(run).values():
         layer.reset_running_stats()
         layer.momentum = None
-    rows = run.rows
-    count = STATISTICS_BATCHES if rows is None else min(STATISTICS_BATCHES, -(-len(rows) // (rows.batch_size or 1)))
+    epochs = [-(-len(part) // (part.batch_size or 1)) for part in run.rows.parts] if run.rows else [STATISTICS_BATCHES]
+    count = min(STATISTICS_BATCHES, max(run.ranks.gather(max(epochs))))
     run_bare_steps(run.trainer, run.model, run.lineage.scratch, _batches(run, count), lr=lr)
     for name, layer in _batch_norms(run).items():  # `sync_batchnorm` has replaced the layers
         layer.momentum = momenta.get(name, layer.momentum)
@@ -90,8 +91,8 @@ def _batch_norms(run: Run) -> dict[str, _BatchNorm]:
     return {name: m for name, m in run.model.named_modules() if isinstance(m, _BatchNorm) and m.training}
 
 
-def _batches(run: Run, count: int) -> CountedBatches:
+def _batches(run: Run, count: int) -> Any:
     if run.rows is not None:
-        return CountedBatches.drawn(run.rows, count, run.ranks.rank)
+        return run.rows.combined(lambda part: CountedBatches.drawn(part, count, run.ranks.rank))
     loader = run.opaque if isinstance(run.opaque, CombinedLoader) else CombinedLoader(run.opaque, "max_size_cycle")
     return CountedBatches(lambda: (batch for batch, _, _ in loader), count, run.opaque)

@@ -17,6 +17,11 @@ from lightning_unlearn.engine.stamping import record_checkpoint
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.store.state import Digests, digest_each, named_state, named_tensors, scrub_model
 
+OLD_OPTIMIZER = (
+    "`configure_optimizers` returned the optimizer that trained the old model, whose state carries the forgotten rows. "
+    "Have it build a new one on each call."
+)
+
 
 def train(run: Run, public: Collection[str], epochs: int | None = None) -> int:
     """Train with the module's own optimizer and reset copies of the callbacks. Return the number of steps."""
@@ -32,13 +37,14 @@ def train(run: Run, public: Collection[str], epochs: int | None = None) -> int:
         run.assumptions.append(f"The callbacks {', '.join(own)} bring nothing of the old model into the training.")
     loader = run.loader()
     if run.rows is not None and isinstance(flags["val_check_interval"], int) and flags["check_val_every_n_epoch"]:
-        batches = len(loader) // (run.ranks.size if flags["use_distributed_sampler"] else 1)  # the epoch has shrunk
+        sharing = run.ranks.size if flags["use_distributed_sampler"] else 1
+        batches = max(run.ranks.gather(host.epoch_length(loader) // sharing))  # the epoch has shrunk
         flags["val_check_interval"] = min(flags["val_check_interval"], max(batches, 1))
     trainer = inner.inner_trainer(outer, root, [*callbacks, guard], run.step, logger=outer.loggers or False, **flags)
     watch_checkpoints(trainer, guard)
     validation = run.validation()
     with training_mode(run, public):
-        inner.fit_inner(trainer, outer, model, loader, validation)
+        inner.fit_inner(trainer, outer, model, run.in_step(loader), validation)
     outer.callback_metrics.update(trainer.callback_metrics)
     run.step = host.logged_steps(trainer)
     run.ranks.on_zero(guard.check_end)
@@ -54,7 +60,7 @@ def _tune_again(run: Run, public: Collection[str], flags: dict[str, Any]) -> Non
         finder = tuners.rate_finder(finders[tuners.RATE])
         trainer = inner.inner_trainer(run.trainer, run.lineage.scratch, [finder], logger=False, **flags)
         with training_mode(run, public):
-            inner.fit_inner(trainer, run.trainer, run.model, run.loader(), run.validation())
+            inner.fit_inner(trainer, run.trainer, run.model, run.in_step(run.loader()), run.validation())
     if any(not settings.get("update_attr") for settings in finders.values()):
         run.assumptions.append(
             "What was chosen after one of Lightning's tuners ran does not depend on the forgotten rows."
@@ -84,10 +90,7 @@ class _Guard(Callback, Watcher):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if any(optimizer in self.used or _has_stepped(optimizer) for optimizer in trainer.optimizers):
-            raise UnlearningError(
-                "`configure_optimizers` returned the optimizer that trained the old model, whose state carries the "
-                "forgotten rows. Have it build a new one on each call."
-            )
+            raise UnlearningError(OLD_OPTIMIZER)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self.start and self._parameters() != self.start:
