@@ -180,6 +180,11 @@ class Fitting:
         memory = Memory.of(self.trainer)
         if facts.scheme is None:
             memory.roots = rows.roots
+            if apart(rows) and not len(run.forgotten) and positions.repeats_rows(rows.roots, rows.source):
+                rank_zero_warn(
+                    "Two of the loaders have the same rows in different data sets, so A POSITION WOULD FORGET ONLY "
+                    "ONE COPY of a row. Give the callback `ids=`, with one id for all the copies."
+                )
         elif not positions.in_known_order(run.history, memory.roots, rows.roots):
             counts_on_order = len(run.forgotten) or self.needs.prepared
             if counts_on_order and positions.reordered(run.history, rows.roots, run.forgotten, like=loader):

@@ -1,10 +1,13 @@
 """Whether positions in a data set mean the rows that they meant in `fit`. Equal lengths do not show that."""
 
+from itertools import combinations
 from typing import Any
 
+import numpy as np
 from torch.utils.data import ConcatDataset
 
 from lightning_unlearn.data.ids import Roots, as_ids
+from lightning_unlearn.data.wrappers import Beneath
 from lightning_unlearn.engine.marks import Marks, read_marks, share_a_field, singling_out
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.history import History
@@ -25,6 +28,14 @@ def mark(roots: Roots, positions: Ids, like: Any = None) -> Marks:
     """The marks of a few of these positions."""
     some = positions[:: len(positions) // _MARKED + 1].astype(str).tolist()
     return read_marks(ConcatDataset(roots.datasets), {name: int(name) for name in some}, like)
+
+
+def repeats_rows(roots: Roots, like: Any = None) -> bool:
+    """Whether two of these data sets are views of the same rows, each of which then has two positions."""
+    if len(np.unique(table := Beneath.of(roots).table)) < len(table):
+        return True
+    contents = [singling_out(mark(Roots((root,)), as_ids(range(len(root))), like)) for root in roots.datasets]
+    return any(len(first & second) > len(first) // 2 for first, second in combinations(contents, 2))
 
 
 def retained_marks(marks: Marks, withdrawn: Ids) -> Marks:

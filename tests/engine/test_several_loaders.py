@@ -51,6 +51,7 @@ def test_a_request_and_a_later_fit_train_as_on_loaders_without_the_rows(shape):
     assert same_bits(model, plain)
 
 
+@pytest.mark.filterwarnings("error:.*ONE COPY")
 @pytest.mark.parametrize("ids", [None, "names"])
 def test_loaders_of_separate_data_sets(ids):
     first, second = People(range(16)), People(range(16, 48))
@@ -60,6 +61,16 @@ def test_loaders_of_separate_data_sets(ids):
     certificate = trainer.unlearn(Subset(second, [2]))
     certificate.verify(model)
     assert set(second.read) == set(range(16, 48)) - {18} and (APART in certificate.assumptions) == (ids is None)
+
+
+def test_two_views_of_the_same_rows_need_ids():
+    with pytest.warns(UserWarning, match="ONLY ONE COPY"):
+        fitted(Retrain(), Joining(), [loader(), loader()], max_epochs=1)
+    views = People(), People()
+    trainer, _ = fitted(Retrain(ids="names"), Joining(), [*map(loader, views)], max_epochs=1)
+    for view in views:
+        view.erased = {3}
+    assert trainer.unlearn(["p3"]).num_forgotten == 2
 
 
 def test_a_request_that_empties_a_loader_needs_the_others_as_retain():
