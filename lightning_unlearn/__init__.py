@@ -34,6 +34,9 @@ if TYPE_CHECKING:
     from lightning_unlearn.modules.sharded import ShardedModule as ShardedModule
     from lightning_unlearn.modules.unlearnable import UnlearnableModule as UnlearnableModule
     from lightning_unlearn.records.certificate import Certificate as Certificate
+    from lightning_unlearn.records.queue import RequestQueue as RequestQueue
+    from lightning_unlearn.releases.folder import export as export
+    from lightning_unlearn.releases.folder import verify_export as verify_export
 
 _HOMES = {
     "Certificate": "records.certificate",
@@ -49,6 +52,7 @@ _HOMES = {
     "Newton": "methods.heads.newton",
     "NoisyFinetune": "methods.anchored.noisy_finetune",
     "PrivateTraining": "methods.private.private_training",
+    "RequestQueue": "records.queue",
     "Retrain": "methods.anchored.retrain",
     "Ridge": "methods.heads.ridge",
     "SISA": "methods.sharded.sisa",
@@ -57,7 +61,9 @@ _HOMES = {
     "UnlearnableModule": "modules.unlearnable",
     "UnlearningCallback": "engine.callback",
     "UnlearningError": "errors",
+    "export": "releases.folder",
     "read_ids": "data.request_files",
+    "verify_export": "releases.folder",
 }
 __all__ = list(_HOMES)
 

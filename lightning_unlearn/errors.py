@@ -9,6 +9,18 @@ from numbers import Integral, Real
 class UnlearningError(RuntimeError):
     """A refusal or a failure. The message says what is wrong and what to do."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+def printable(text: str) -> str:
+    r"""Text from outside, with escapes for all that could steer a terminal. Its lines stay.
+
+    >>> print(printable("P1\x1b[2J"))
+    P1\x1b[2J
+    """
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+
 
 def check_number(name: str, value: object, *, allow_zero: bool = False, below: float = math.inf) -> float:
     """Return `value` as a finite, positive float, or raise `ValueError`. NaN fails every comparison here."""

@@ -139,6 +139,14 @@ def inner_trainer(outer: Trainer, root: Path, callbacks: list[Callback], first_s
 
 def fit_inner(inner: Trainer, outer: Trainer, model: LightningModule, train: Any, val: Any = None) -> None:
     """Fit the user's model on these loaders alone. Its set-up has run already, and the DataModule lends its hooks."""
+    loaders = {"train_dataloader": lambda: train} | ({} if val is None else {"val_dataloader": lambda: val})
+    with lent(inner, outer, model, **loaders) as datamodule:
+        inner.fit(model, datamodule=datamodule)
+
+
+@contextmanager
+def lent(inner: Trainer, outer: Trainer, model: LightningModule, **loaders: Callable[[], Any]) -> Iterator[Any]:
+    """Ready the model for an inner Trainer, with these hooks for its data. This gives the DataModule, if any."""
     datamodule = vars(outer)["datamodule"]
     with ExitStack() as stack:
         stack.enter_context(quiet())
@@ -146,12 +154,11 @@ def fit_inner(inner: Trainer, outer: Trainer, model: LightningModule, train: Any
         stack.enter_context(without_hooks(model, "configure_model", "configure_callbacks"))
         for holder in (model, datamodule) if datamodule else (model,):
             stack.enter_context(without_hooks(holder, "prepare_data", "setup", "teardown", "val_dataloader"))
-            loaders = {"train_dataloader": lambda: train} | ({} if val is None else {"val_dataloader": lambda: val})
             stack.enter_context(shadowed(holder, **loaders))
             stack.callback(setattr, holder, "trainer", outer)
         if threading.current_thread() is threading.main_thread():  # after Ctrl-C, Lightning ignores further ones
             stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
-        inner.fit(model, datamodule=datamodule)
+        yield datamodule
 
 
 class MutedLogger(DummyLogger):

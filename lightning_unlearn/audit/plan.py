@@ -19,7 +19,7 @@ from lightning_unlearn.audit.rows import split_rows
 from lightning_unlearn.audit.subject import Claimed, Predict, Subject, own_seeds
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.errors import UnlearningError, check_count, check_number
-from lightning_unlearn.records.ledger import now
+from lightning_unlearn.records.files import now
 from lightning_unlearn.store.state import named_tensors
 
 _NOISE_SHARE = 0.1  # of the one-run game's α

@@ -1,4 +1,4 @@
-"""What `fit` and `unlearn` share: a Trainer, a model, its data and a method, built by LightningCLI from one config."""
+"""For the commands that take a config: a Trainer, a model, its data and a method, built by LightningCLI."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 import lightning_unlearn
+from lightning_unlearn.cli.terminal import escape_complaints
 from lightning_unlearn.engine.callback import UnlearningCallback
 from lightning_unlearn.engine.checks import method_of
 from lightning_unlearn.engine.trainer import Trainer
@@ -56,6 +57,7 @@ class Configured(LightningCLI):
         parser.add_lightning_class_args(UnlearningCallback, "method", subclass_mode=True, required=False)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        escape_complaints(parser)
         self.config = parser.parse_args(self._words)
         if self.config.get("method") is None:  # it may be among `trainer.callbacks` instead
             parser.callback_keys.remove("method")

@@ -1,6 +1,6 @@
-"""List a lineage's requests, costs and certificates, and check their chain.
+"""List a lineage's requests, costs, certificates and open tickets, and check their chain.
 
-With --id, print a receipt for that id alone, which names no other.
+With --id or --request-id, print a receipt for that id or ticket alone, which names no other.
 """
 
 import json
@@ -9,29 +9,23 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.cli.receipts import row_receipt, ticket_receipt
+from lightning_unlearn.errors import printable
+from lightning_unlearn.records import tickets
 from lightning_unlearn.records.chain import inspect
 from lightning_unlearn.records.contents import Contents
-from lightning_unlearn.records.idsets import contains
-from lightning_unlearn.records.ledger import FILE_NAME
 from lightning_unlearn.records.lineage import Lineage
-
-_RECEIPTS = {
-    "forgotten": "was withdrawn on {received}, and forgotten on {forgotten} under certificate {number}.",
-    "erasing": "was withdrawn on {received}, and left the model under certificate {number}, but is NOT erased yet.",
-    "pending": "was withdrawn on {received}, but is NOT forgotten yet. `trainer.unlearn([])` finishes the request.",
-    "excluded": "was withdrawn on {received}. No recorded fit trained on it, and it is kept out of later ones.",
-    "retained": "is NOT forgotten: the model was trained on it, and no request has named it.",
-    "unknown": "is in no request, and not among the rows recorded as trained on.",
-}
+from lightning_unlearn.records.queue import require_ledger
+from lightning_unlearn.records.standing import Standing, standings
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Declare the command's options."""
     parser.add_argument("folder", type=Path, help="the lineage's folder, which the callback knows as `dirpath`")
-    parser.add_argument("--id", help="the id to print a receipt for")
+    part = parser.add_mutually_exclusive_group()
+    part.add_argument("--id", help="the id to print a receipt for")
+    part.add_argument("--request-id", metavar="TEXT", help="the ticket or request to print a receipt for")
+    part.add_argument("--overdue", action="store_true", help="list only the late tickets, and exit with 1 if any is")
     parser.add_argument("--repair", action="store_true", help="write missing or damaged certificates/*.json again")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -39,29 +33,35 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     """Print the history or a receipt. The status is 1 if a check fails."""
     lineage = Lineage(arguments.folder)
-    if not lineage.ledger.exists():
-        nearby = [*arguments.folder.glob(f"*/{FILE_NAME}"), *arguments.folder.glob(f"checkpoints/*/*/{FILE_NAME}")]
-        hint = f" These have one: {first_few(sorted(str(path.parent) for path in nearby))}." if nearby else ""
-        raise UnlearningError(f"{arguments.folder} is not a folder with a ledger.{hint}")
+    require_ledger(arguments.folder)
     if arguments.repair:
         with lineage.locked():
             lineage.restore_copies()
+    queued = tickets.stored(lineage.folder)
     found = inspect(lineage)
     report: dict[str, Any] = {}
     lines: list[str] = []
     if found.contents is not None:
-        erased, row_id = found.unerased is None, arguments.id
-        report, lines = _overview(found.contents) if row_id is None else _receipt(found.contents, row_id, erased)
+        contents, erased = found.contents, found.unerased is None
+        if arguments.id is not None:
+            report, lines = row_receipt(contents, queued, arguments.id, erased)
+        elif arguments.request_id is not None:
+            report, lines = ticket_receipt(contents, queued, arguments.request_id, erased)
+        elif arguments.overdue:
+            late = [ticket for ticket in standings(queued, contents) if ticket.status == "overdue"]
+            report, lines = {"tickets": list(map(asdict, late))}, _tickets(late) or ["No ticket is overdue."]
+        else:
+            report, lines = _overview(contents, standings(queued, contents))
     if arguments.json:
         checks = {"chain_intact": not found.problems, "erased": bool(report) and not found.unerased}
         print(json.dumps({"format_version": 1, **report, **checks, "problems": found.problems}, indent=2))
     else:
         verdict = "The chain of certificates is BROKEN." if found.broken else "The chain of certificates is intact."
-        print("\n".join([*lines, "", verdict, *found.broken, *filter(None, [found.unerased])]))
-    return 1 if found.problems else 0
+        print(printable("\n".join([*lines, "", verdict, *found.broken, *filter(None, [found.unerased])])))
+    return 1 if found.problems or (arguments.overdue and report["tickets"]) else 0
 
 
-def _overview(contents: Contents) -> tuple[dict[str, Any], list[str]]:
+def _overview(contents: Contents, queued: list[Standing]) -> tuple[dict[str, Any], list[str]]:
     entries, issued = contents.entries, contents.issued
     lines = [f"{'request':>7}  {'received':<25}  {'ids':>9}  {'ignored':>7}  {'status':<9}  certificate  reference"]
     lines += [
@@ -80,33 +80,20 @@ def _overview(contents: Contents) -> tuple[dict[str, Any], list[str]]:
             f"{entry.number:>11}  {certificate.created}  {certificate.method:<16}  {certificate.kind:<11}  "
             f"{epsilon:>7}  {certificate.num_forgotten:>9,}  {entry.cost['seconds']:>9.2f}  "
             f"{'-' if share is None else f'{share:.2%}':>11}"
+            + "  (for a later model)" * bool(certificate.descends_from)
             + (f"  (superseded by a fit on {entry.superseded})" if entry.superseded else "")
         )
-    return {"requests": list(map(asdict, entries)), "certificates": list(map(asdict, issued))}, lines
+    if queued:
+        waiting = [ticket for ticket in queued if ticket.status != "served"]
+        lines += ["", *_tickets(waiting), f"Tickets: {len(waiting):,} open, {len(queued) - len(waiting):,} served."]
+    parts = {"requests": entries, "certificates": issued, "tickets": queued}
+    return {name: [asdict(item) for item in items] for name, items in parts.items()}, lines
 
 
-def _receipt(contents: Contents, row_id: str, erased: bool) -> tuple[dict[str, Any], list[str]]:
-    history, issued = contents.history, contents.issued
-    trained = bool(contains(history.trained, np.array([row_id.encode(errors="surrogateescape")]))[0])
-    request = next(iter(contents.naming(row_id)), None)
-    if request is None:
-        status = "retained" if trained else "unknown"
-    elif history.facts.tracked and not trained:
-        status = "excluded"
-    elif request.certificate is None:
-        status = "pending"
-    else:
-        status = "erasing" if request.certificate == history.requests and not erased else "forgotten"
-    number = request.certificate if request and status in ("forgotten", "erasing") else None
-    certificate = next((entry.certificate for entry in issued if entry.number == number), None)
-    receipt = {
-        "id": row_id,
-        "status": status,
-        "received": request and request.received,
-        "request_id": request and request.request_id,
-        "forgotten": certificate and certificate.created,
-        "number": number,
-        "certificate": certificate and asdict(certificate),
-    }
-    lines = [f"{row_id!r} {_RECEIPTS[status].format(**receipt)}", *(["", str(certificate)] if certificate else [])]
-    return {"receipt": receipt}, lines
+def _tickets(waiting: list[Standing]) -> list[str]:
+    """The first deadline first."""
+    heading = f"{'status':<7}  {'due':<10}  {'received':<25}  {'ids':>9}  not trained on  ticket"
+    return [heading] * bool(waiting) + [
+        f"{t.status:<7}  {t.due or '-':<10}  {t.received}  {t.ids:>9,}  {t.ignored:>14,}  {t.request_id!r}"
+        for t in sorted(waiting, key=lambda ticket: (ticket.due is None, ticket.due or ""))
+    ]

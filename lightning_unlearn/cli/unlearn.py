@@ -1,4 +1,4 @@
-"""Forget the ids of a request file, and print the certificate. It takes the config that `fit` took."""
+"""Forget the ids of a request file and of all open tickets, and print the certificate. It takes the config of `fit`."""
 
 import json
 import sys
@@ -12,8 +12,9 @@ from jsonargparse import ArgumentParser, Namespace
 from lightning_unlearn.cli.configured import LATEST, Configured
 from lightning_unlearn.cli.stops import unfinished_exits
 from lightning_unlearn.data.request_files import read_ids
-from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.errors import UnlearningError, printable
 from lightning_unlearn.records.lineage import Lineage
+from lightning_unlearn.records.queue import RequestQueue
 from lightning_unlearn.store.checkpoints import Stamp
 
 
@@ -23,6 +24,10 @@ def _declare(parser: ArgumentParser) -> None:
     parser.add_argument("--column", metavar="NAME", help="the heading of its ids, if that is not plain to see")
     parser.add_argument("--id", action="append", help="an id to forget, in place of a file; it may be repeated")
     parser.add_argument("--finish", action="store_true", help="only finish a request that was interrupted")
+    parser.add_argument("--queued", action="store_true", help="serve the open tickets; status 3 if none is ready")
+    parser.add_argument("--min-batch", type=int, default=1, help="with --queued, wait until this many ids are queued")
+    parser.add_argument("--days-ahead", type=int, default=1, help="but not beyond this many days before a deadline")
+    parser.add_argument("--no-compare", action="store_true", help="do not validate before and after")
     parser.add_argument("--request-id", metavar="TEXT", help="your own ticket reference, for the certificate")
     parser.add_argument(
         "--missing",
@@ -39,9 +44,12 @@ def main(words: Sequence[str]) -> int:
     """Parse the options and serve the request. Rank 0 prints."""
     cli = Configured("unlearn", __doc__, words, _declare)
     options, method = cli.config, cli.method()
+    forget = _request(options)
+    if options.queued and _waits(cli):
+        return 3
     with unfinished_exits(), redirect_stdout(sys.stderr if options.json else sys.stdout):
         certificate = cli.trainer.unlearn(
-            _request(options),
+            forget,
             model=cli.model,
             datamodule=cli.datamodule,
             ckpt_path=cli.checkpoint(options.ckpt_path or LATEST),
@@ -49,6 +57,7 @@ def main(words: Sequence[str]) -> int:
             trained_ids=options.trained_ids,
             missing=options.missing,
             request_id=options.request_id,
+            compare=not options.no_compare,
         )
     stamp = Stamp.of(cli.model)
     if cli.trainer.is_global_zero and stamp is not None:
@@ -56,20 +65,42 @@ def main(words: Sequence[str]) -> int:
         if options.json:
             files = {"certificate_path": str(path), "checkpoint_path": str(method.checkpoint_path)}
             report = {"format_version": 1, "certificate": asdict(certificate), **files, "cost": method.cost}
-            print(json.dumps(report, indent=2))
+            print(json.dumps(report | {"metrics": method.metrics}, indent=2))
         else:
-            print(f"{certificate}\n\nCertificate: {path}\nClean model: {method.checkpoint_path}\n{_cost(method.cost)}")
+            places = f"Certificate: {path}\nClean model: {method.checkpoint_path}"
+            print(printable(f"{certificate}\n\n{places}\n{_cost(method.cost)}"))
     return 0
 
 
 def _request(options: Namespace) -> Any:
-    if (options.forget is not None) + bool(options.id) + options.finish != 1:
-        raise UnlearningError("Say what to forget with exactly one of `--forget FILE`, `--id ID` and `--finish`.")
+    if (options.forget is not None) + bool(options.id) + options.finish + options.queued != 1:
+        raise UnlearningError(
+            "Say what to forget with exactly one of `--forget FILE`, `--id ID`, `--queued` and `--finish`."
+        )
+    if options.min_batch < 1 or options.days_ahead < 0 or (options.min_batch > 1 and not options.queued):
+        raise UnlearningError("`--min-batch` needs `--queued` and is at least 1, and `--days-ahead` is at least 0.")
     if options.forget is None:
         if options.column is not None:
             raise UnlearningError("`--column` names a column of the file given as `--forget`, and there is none.")
         return options.id or []
     return options.forget if options.column is None else read_ids(options.forget, column=options.column)
+
+
+def _waits(cli: Configured) -> bool:
+    """Whether the queue is not ready to be served, which it then says."""
+    options, folder = cli.config, cli.folder()
+    if folder is None:
+        raise UnlearningError("`--queued` needs the lineage's folder. Pass `--method.dirpath FOLDER`.")
+    queue = RequestQueue(folder)
+    if queue.ready(options.min_batch, days_ahead=options.days_ahead):
+        return False
+    count = len(queue.open())
+    why = f"too few ids wait in {count:,} open ticket{'s' * (count > 1)}, and no deadline is near"
+    if options.json:
+        print(json.dumps({"format_version": 1, "certificate": None, "open_tickets": count}, indent=2))
+    else:
+        print(f"Nothing was forgotten: {why if count else 'no ticket is open'}.")
+    return True
 
 
 def _cost(cost: dict[str, Any]) -> str:

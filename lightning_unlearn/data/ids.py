@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.records.files import MAX_ID_BYTES
 from lightning_unlearn.records.history import Scheme
 from lightning_unlearn.records.idsets import NO_IDS, Ids
 
@@ -21,7 +22,6 @@ from lightning_unlearn.records.idsets import NO_IDS, Ids
 IdSource = Sequence[str] | Sequence[Any] | NDArray[Any] | Tensor | str | Callable[[Any], Any] | None
 Indices = NDArray[np.int64]
 
-MAX_ID_BYTES = 1024
 MAX_TABLE_BYTES = 1 << 32  # every id is padded to the longest
 
 

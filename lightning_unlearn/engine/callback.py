@@ -21,7 +21,7 @@ from lightning_unlearn.store.checkpoints import Stamp, set_stamp
 
 
 class UnlearningCallback(Method):
-    """A method as a callback. Constructing one gives `lightning.Trainer` its `unlearn`.
+    """A method as a callback. Constructing one gives `lightning.Trainer` its `unlearn` and `certify`.
 
     A subclass declares its `needs`, and defines `forget` and whatever else it wants of `Algorithm`.
     """
@@ -33,6 +33,7 @@ class UnlearningCallback(Method):
         self._seeds = SeedWatch()
         # `setup` would be too late: it has not run in a new process, nor in the caller of a spawned fit.
         pl.Trainer.unlearn = Trainer.unlearn  # type: ignore[attr-defined]
+        pl.Trainer.certify = Trainer.certify  # type: ignore[attr-defined]
         watch_trainers()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -67,6 +68,10 @@ class UnlearningCallback(Method):
         if self._fitting:
             self._fitting.before_batch()
 
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._fitting and self._fitting.descent:
+            self._fitting.descent.after_steps()
+
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not self._fitting:  # what these stages write to the module comes from the trained model too
             self._watch = Watch(pl_module)
@@ -88,6 +93,8 @@ class UnlearningCallback(Method):
         if fitting:
             with fitting.stack, suppress(UnlearningError, OSError):  # the first error is the one to report
                 fitting.note_attributes()
+                if fitting.descent:  # a checkpoint that is saved on the way out has these weights
+                    fitting.descent.note()
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]

@@ -23,8 +23,8 @@ from lightning_unlearn.engine.stamping import old_checkpoints, relative_to
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.certificate import Certificate
 from lightning_unlearn.records.claims import issued_name
+from lightning_unlearn.records.files import now
 from lightning_unlearn.records.idsets import NO_IDS, contains
-from lightning_unlearn.records.ledger import now
 from lightning_unlearn.store import checkpoints
 from lightning_unlearn.store.checkpoints import STAMP
 from lightning_unlearn.store.frozen import prune
@@ -60,6 +60,7 @@ def commit(method: Method, algorithm: Algorithm, run: Run, outcome: Outcome, cos
             "logged_steps": run.step + 1,
             "obsolete": [*purged, *(relative_to(lineage, path) for path in obsolete)],
             "marks": retained_marks(history.facts.marks, run.forgotten),
+            "later_assumptions": [],
             "swept": False,
         }
         checkpoint.save()
@@ -69,7 +70,7 @@ def commit(method: Method, algorithm: Algorithm, run: Run, outcome: Outcome, cos
 
     certificate, changes = run.ranks.on_zero(write)
     vars(history.facts).update(changes)
-    history.requests, history.certificate = run.number, certificate
+    history.requests, history.certificate, history.renewals = run.number, certificate, []
     history.forgotten, history.pending = run.forgotten, NO_IDS
     finish(method, algorithm, run)
     return certificate
@@ -138,7 +139,7 @@ def _certificate(
     certificate = Certificate(
         method=name,
         created=now(),
-        versions=_versions() | {"checkpoint_layout": layout},
+        versions=versions() | {"checkpoint_layout": layout},
         request_id=history.pending_request_id,
         kind=bound.KIND,
         epsilon=epsilon,
@@ -150,7 +151,7 @@ def _certificate(
         num_retained=retained,
         request_digest=history.digest_request(history.pending),
         model_digest=model_digest,
-        previous=history.certificate.digest if history.certificate else None,
+        previous=history.latest.digest if history.latest else None,
         leftovers=tuple(sorted(set(leftovers))),
     )
     certificate = Certificate.from_json(certificate.to_json())  # as an auditor will read it
@@ -159,6 +160,7 @@ def _certificate(
 
 
 @cache
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
+    """Of what issues a certificate."""
     libraries = {"lightning_unlearn": __version__, "lightning": lightning.__version__}
     return libraries | {"torch": str(torch.__version__), "python": platform.python_version()}

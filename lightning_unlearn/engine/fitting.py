@@ -25,11 +25,13 @@ from lightning_unlearn.engine.checks import ranks_of
 from lightning_unlearn.engine.clean_checkpoint import keep_frozen
 from lightning_unlearn.engine.commit import finish
 from lightning_unlearn.engine.habits import Habits
+from lightning_unlearn.engine.descent import Descent
 from lightning_unlearn.engine.leftovers import steers_by_metrics
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.method import Method, algorithm_of
 from lightning_unlearn.engine.needs import Loop
 from lightning_unlearn.engine.rehearsal import Rehearsal
+from lightning_unlearn.engine.queued import barred_ids
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.engine.training_data import pooled, screen, takes_several, training_rows, validation_without
 from lightning_unlearn.errors import UnlearningError
@@ -52,6 +54,7 @@ class Fitting:
         self.sources = Memory.of(trainer).sources = host.Sources.of(trainer)
         self.sources.model = model
         self.started: float | None = None
+        self.descent: Descent | None = None
         self.watch = Watch(model)
         self.computed: list[str] = []  # figures from the set-up hooks, which may have read the data
         self._opened = self._stepping = False
@@ -73,9 +76,13 @@ class Fitting:
     def _train(self) -> None:
         self.before_batch()
         self._prepared().train()
+        if self.descent:
+            self.descent.after_steps()
 
     def before_batch(self) -> None:
         """What the hooks have set up by now stays, unless requests run them all again as a new training."""
+        if self.descent:
+            self.descent.before_step()
         if self._stepping:
             return
         self._stepping = True
@@ -96,8 +103,9 @@ class Fitting:
         self.stack.enter_context(noting_changed_flags(trainer))
         digests = Digests.of(model)
         folder, history, self.is_new = self.ranks.on_zero(lambda: self._read(digests))
-        self.run = Run(trainer, model, self.ranks, Lineage(folder), history, digests, forgotten=history.forgotten)
+        self.run = Run(trainer, model, self.ranks, Lineage(folder), history, digests)
         self.run.stack, self.method.dirpath = self.stack, folder
+        self.run.forgotten, self.descent = barred_ids(self.run, self.algorithm), Descent(self.run, self.needs)
         now = Attributes(model).values
         self.computed = [] if self.trainer.ckpt_path else [n for n in self.watch.changes() if figures_in(now.get(n))]
         self.watch = Watch(model, self.run.supplied)
@@ -208,6 +216,8 @@ class Fitting:
         facts.eval_modules = [name for name, module in named_modules(model).items() if not module.training]
         if self.habits is not None:  # a tuner's steps came first
             return
+        if self.descent:
+            self.descent.note_cast()
         if self.is_new:
             unchanged = self.ranks.size == 1 and not host.casts(self.trainer)
             self.run.before = self.run.before if unchanged else Digests.of(model)
@@ -229,7 +239,8 @@ class Fitting:
                 self.is_new = False
         set_stamp(self.model, Stamp(run.history.facts.lineage, run.history.requests, str(run.lineage.folder)))
         self.started = time.perf_counter()
-        self.stack.enter_context(shadowed(Memory.of(self.trainer), before_checkpoint=self.note_attributes))
+        hooks = {"before_checkpoint": self.note_attributes, "on_checkpoint": self.descent and self.descent.note}
+        self.stack.enter_context(shadowed(Memory.of(self.trainer), **hooks))
         self._prepared().begin()
 
     def _record(self) -> None:
@@ -272,6 +283,8 @@ class Fitting:
         def record() -> None:
             facts = run.history.facts
             digests = Digests.of(self.model)
+            if self.descent:
+                self.descent.note(digests)
             keep_frozen(run, digests)
             # Untrained weights would make every equally seeded new model look like one of this lineage.
             weights = {} if digests.each == facts.start_digests else {digests.weights: run.history.requests}

@@ -11,6 +11,7 @@ from lightning_unlearn._lightning.callbacks import callbacks_of, is_lightnings, 
 from lightning_unlearn._lightning.host import Sources
 from lightning_unlearn.data.ids import Roots
 from lightning_unlearn.engine.method import Method
+from lightning_unlearn.store.state import Digests
 
 # By id, since a callback may go on to another Trainer, and need not be hashable.
 _UNUSED: dict[int, Callback] = {}
@@ -26,10 +27,11 @@ class Memory:
     sources: Sources | None = None
     roots: Roots | None = None
     before_checkpoint: Callable[[], None] | None = None  # during a fit
+    on_checkpoint: Callable[[Digests, list[str]], None] | None = None  # likewise, with what it holds
     pristine: list[tuple[Callback, Callback]] = field(default_factory=list)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"before_checkpoint": None}
+        return vars(self) | {"before_checkpoint": None, "on_checkpoint": None}
 
     @classmethod
     def held_by(cls, trainer: Trainer) -> "Memory":

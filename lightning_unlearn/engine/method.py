@@ -30,6 +30,7 @@ class Method(Callback, OldHooks):
     Attributes:
         checkpoint_path: The latest clean checkpoint, once `unlearn` has returned.
         cost: What the latest request cost, beside `training_seconds`.
+        metrics: The module's validation metrics `"before"` and `"after"` it.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Method(Callback, OldHooks):
         self.purge_checkpoints = purge_checkpoints
         self.checkpoint_path: Path | None = None
         self.cost: dict[str, Any] = {}
+        self.metrics: dict[str, dict[str, float]] = {}
         self.token = secrets.token_hex(8)
 
     def __init_subclass__(cls, **options: Any) -> None:

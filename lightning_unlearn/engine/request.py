@@ -18,11 +18,15 @@ from lightning_unlearn.engine import locate
 from lightning_unlearn.engine.agreement import apart
 from lightning_unlearn.engine.attributes import reset_attributes, watched_request
 from lightning_unlearn.engine.checks import check_callbacks, ranks_of
+from lightning_unlearn.engine.classes import check_classes
 from lightning_unlearn.engine.commit import commit, finish, load_clean
+from lightning_unlearn.engine.comparison import Comparison, Metrics
 from lightning_unlearn.engine.forget_ids import listed_ids
 from lightning_unlearn.engine.habits import note_written_constants
+from lightning_unlearn.engine.loading import load_model
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.method import Method, algorithm_of
+from lightning_unlearn.engine.needs import Loop
 from lightning_unlearn.engine.randomness import drawing_anew
 from lightning_unlearn.engine.rowless import GivenData
 from lightning_unlearn.engine.run import Outcome, Run
@@ -35,8 +39,8 @@ from lightning_unlearn.records.certificate import Certificate
 from lightning_unlearn.records.history import Facts, History
 from lightning_unlearn.records.idsets import Counts, Ids, contains, merge, tally, union
 from lightning_unlearn.records.lineage import Lineage
-from lightning_unlearn.store.checkpoints import Stamp, check_intact
-from lightning_unlearn.store.state import Digests, named_tensors, scrub_model
+from lightning_unlearn.store.checkpoints import Stamp
+from lightning_unlearn.store.state import Digests, scrub_model
 
 
 @dataclass
@@ -47,6 +51,7 @@ class Result:
     stamp: Stamp
     cost: dict[str, Any]
     reset: list[str]
+    metrics: Metrics
 
 
 class Request:
@@ -88,38 +93,26 @@ class Request:
             scope = kind(method, needs, run, self.arguments, loader, rows, self.adopting, self.behind, unswept)
             if not scope.resolve():
                 self._record(scope)
-                if len(scope.new) and history.facts.method == method.name:  # a killed fit may have stored those rows
+                if scope.new and history.facts.method == method.name:  # a killed fit may have stored those rows
                     self.algorithm.tidy(run)
-                return self._result(self._latest_certificate(), {})
+                return self._result(self._latest_certificate(), {}, {})
+            self.comparison = Comparison(scope, self.algorithm.untouched(self.model))
+            self.comparison.measure("before")
             if needs.forgets_rows:
                 reset_attributes(run, trains=needs.reads_retained)
             with drawing_anew(run, sources, reads_rows=needs.reads_retained):
                 plan = self.algorithm.check(run)
+                if needs.forgets_rows and (needs.reads_retained or needs.loop is not Loop.OWN):  # or it has the labels
+                    ranks.on_zero(lambda: check_classes(run, lambda: rows or identified(loader, run, method.ids, None)))
                 self._record(scope)
                 outcome = self._forget(plan)
             return self._commit(scope.claim(outcome))
 
     def _load(self) -> tuple[Stamp | None, Digests]:
-        trainer, model, arguments = self.trainer, self.model, self.arguments
-        stamp = Stamp.of(model)
-        if arguments.ckpt_path is not None:
-            self.checkpoint = host.resolve_checkpoint(trainer, arguments.ckpt_path)
-            if self.checkpoint is None:
-                raise UnlearningError(f"There is no checkpoint for `ckpt_path={arguments.ckpt_path!r}`. Give its path.")
-            path = Path(self.checkpoint)
-            if Lineage(path.parent).owns(path) and path.is_file():  # Lightning would read a clean one unchecked
-                check_intact(path)
-            stamp = Stamp.of(host.restore_checkpoint(trainer, self.checkpoint, arguments.weights_only))
-        check_callbacks(callbacks_of(trainer), model)
-        digests = Digests.of(model)
-        self.weights = [digests.weights]
-        if host.casts(trainer):  # the ledger may know the weights in either type
-            types = [tensor.dtype for tensor in named_tensors(model).values()]
-            trainer.precision_plugin.convert_module(model)
-            if types != [tensor.dtype for tensor in named_tensors(model).values()]:
-                digests = Digests.of(model)
-                self.weights.append(digests.weights)
-        return stamp, digests
+        loaded = load_model(self.trainer, self.model, self.arguments.ckpt_path, self.arguments.weights_only)
+        check_callbacks(callbacks_of(self.trainer), self.model)
+        self.checkpoint, self.weights = loaded.checkpoint, loaded.weights
+        return loaded.stamp, loaded.digests
 
     def _open(self, stamp: Stamp | None) -> tuple[Path, History | None, int | None]:
         method, needs = self.method, self.algorithm.needs
@@ -164,8 +157,7 @@ class Request:
         return history
 
     def _record(self, scope: Scope) -> None:
-        new, ignored = scope.new, scope.ignored
-        history, lineage, request_id = self.run.history, self.run.lineage, self.arguments.request_id
+        history, lineage = self.run.history, self.run.lineage
 
         def write() -> None:
             if self.adopting:
@@ -177,13 +169,12 @@ class Request:
                 lineage.ledger.update(tracked=False, scheme=None)
             if self.checkpoint is not None:
                 record_checkpoint(lineage, self.checkpoint, {})
-            if len(new):
-                lineage.ledger.record_request(new, request_id, ignored)
+            if scope.new:
+                lineage.ledger.record_requests(scope.new)
 
         self.ranks.on_zero(write)
-        if ignored < len(new):
-            history.pending = union([history.pending, new])
-        history.pending_request_id = request_id or history.pending_request_id
+        history.pending = union([history.pending, *(part.ids for part in scope.new if part.status == "pending")])
+        history.pending_request_id = scope.request_id
 
     def _latest_certificate(self) -> Certificate:
         """The answer to a request that removes no row from the model."""
@@ -203,8 +194,8 @@ class Request:
         if not clean and self.behind == history.requests:
             raise UnlearningError(
                 "No row of this request is still in the model, but the model has changed since the latest certificate, "
-                f"which is for {run.lineage.checkpoint(history.requests)}. Pass that as `ckpt_path`, or read the "
-                "certificate with `lightning-unlearn history`."
+                f"which is for {run.lineage.checkpoint(history.requests)}. The request is recorded. For a "
+                "certificate of the weights in hand, call `trainer.certify()`."
             )
         if not all(self.ranks.gather(run.before.model == certificate.model_digest)):
             reset_attributes(run)
@@ -226,7 +217,7 @@ class Request:
         run = self.run
         scrub_model(run.model)
         note_written_constants(run)
-        cost = outcome.cost | {"seconds": time.perf_counter() - self.started}
+        cost = outcome.cost | {"seconds": time.perf_counter() - self.started - self.comparison.seconds}
         if run.history.facts.training_seconds:
             cost["training_seconds"] = run.history.facts.training_seconds
             cost["share_of_training"] = cost["seconds"] / cost["training_seconds"]
@@ -235,15 +226,19 @@ class Request:
         figures = {**certificate.parameters, "epsilon": certificate.epsilon, "delta": certificate.delta, **cost}
         figures["num_forgotten"] = certificate.num_forgotten
         run.log({name: value for name, value in figures.items() if isinstance(value, int | float)})
+        self.comparison.measure("after")
+        if compared := self.comparison.figures():
+            run.log(compared)
         for logger in self.trainer.loggers:
             logger.finalize("success")
-        return self._result(certificate, cost)
+        return self._result(certificate, cost, self.comparison.metrics)
 
-    def _result(self, certificate: Certificate, cost: dict[str, Any]) -> Result:
+    def _result(self, certificate: Certificate, cost: dict[str, Any], metrics: Metrics) -> Result:
         history = self.run.history
         return Result(
             certificate,
             Stamp(history.facts.lineage, history.requests, str(self.run.lineage.folder)),
             cost,
             self.run.reset,
+            metrics,
         )

@@ -10,11 +10,14 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_unlearn.data.ids import Roots
 from lightning_unlearn.engine.method import Method
+from lightning_unlearn.engine.queued import open_tickets
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.engine.scope import Scope
 from lightning_unlearn.engine.training_data import fingerprint, identified, rows_of, screen, validation_without
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.idsets import merge, tally, union
+from lightning_unlearn.records.standing import ids_of
+from lightning_unlearn.records.tickets import Ticket
 
 
 class GivenData(Scope):
@@ -25,7 +28,8 @@ class GivenData(Scope):
         if arguments.retain is not None:
             raise UnlearningError(f"{method.name} forgets no rows, and reads no retained ones. Leave out `retain`.")
         _check_lineage(method, run, self.behind)
-        run.ranks.together(lambda: _take_data(method, run, arguments.forget, known))
+        queued = open_tickets(run)
+        run.ranks.together(lambda: _take_data(method, run, arguments.forget, known, queued))
         run.ranks.agree(
             (None if run.rows is None else fingerprint(union([run.rows.ids])), arguments.request_id),
             "The ranks got different requests. Pass the same data on every rank: seed any random choice.",
@@ -55,7 +59,7 @@ def _check_lineage(method: Method, run: Run, behind: int | None) -> None:
         )
     if (behind or 0) < history.requests:
         skipped = run.ranks.on_zero(lambda: lineage.ledger.issued()[behind or 0 :])
-        if any(entry.certificate.forgets_rows for entry in skipped):
+        if any(entry.certificate.forgets_rows and not entry.certificate.descends_from for entry in skipped):
             raise UnlearningError(
                 f"This model is from before a request to forget rows, so it still carries them, and {method.name} "
                 f"forgets none. Pass the clean checkpoint {lineage.checkpoint(history.requests)} as `ckpt_path`."
@@ -72,7 +76,7 @@ def _check_lineage(method: Method, run: Run, behind: int | None) -> None:
         )
 
 
-def _take_data(method: Method, run: Run, data: Any, known: Roots | None) -> None:
+def _take_data(method: Method, run: Run, data: Any, known: Roots | None, queued: list[Ticket]) -> None:
     """Set `run.rows` or `run.opaque` to the request's data, less every row that was withdrawn."""
     history, scheme = run.history, run.history.facts.scheme
     data = DataLoader(data, batch_size=64) if isinstance(data, Dataset) else data
@@ -82,6 +86,7 @@ def _take_data(method: Method, run: Run, data: Any, known: Roots | None) -> None
             f"It got {data!r:.60}."
         )
     run.forgotten = history.forgotten
+    barred = union([run.forgotten, ids_of(*queued)])
     rows = identified(data, run, method.ids, known)
     sure = rows is not None and scheme is not None and (not scheme.positions or (known and known.include(rows.roots)))
     if len(run.forgotten) and not sure:
@@ -96,7 +101,7 @@ def _take_data(method: Method, run: Run, data: Any, known: Roots | None) -> None
         run.rows = rows_of(data, None)
         run.opaque = data if run.rows is None else None
         return
-    run.rows = rows.without(run.forgotten)
+    run.rows = rows.without(barred)
     if len(rows) and not len(run.rows):
         raise UnlearningError("Every row of this data has been forgotten, and must not be trained on. Pass other rows.")
     if history.facts.tracked:  # a later request for one of these rows must not hear that it was never trained on

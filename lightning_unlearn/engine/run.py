@@ -76,7 +76,7 @@ class Run:
     @property
     def number(self) -> int:
         """The number of the next certificate."""
-        return self.history.requests + 1
+        return self.history.issued + 1
 
     @property
     def counted(self) -> Rows:

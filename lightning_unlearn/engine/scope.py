@@ -11,7 +11,7 @@ from lightning_unlearn.data.rows import Rows, dataset_of
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.engine.needs import Needs
 from lightning_unlearn.engine.run import Outcome, Run
-from lightning_unlearn.records.idsets import NO_IDS, Ids
+from lightning_unlearn.records.contents import Withdrawn
 
 
 @dataclass
@@ -28,6 +28,7 @@ class Arguments:
     request_id: str | None
     validation: Any  # as given to this very call
     model_has_run: bool
+    compare: bool
 
 
 @dataclass
@@ -38,7 +39,8 @@ class Scope(ABC):
         loader: The training data, if it is at hand. `rows` are its rows, if the method reads them.
         behind: How many requests the model has been through, if that is known.
         unswept: The request before this one was killed after its commit, and has only now been finished.
-        new: The ids that are new to the ledger. `ignored` of them match no row.
+        new: For each open ticket and for the call's own rows, the ids that are new to the ledger.
+        request_id: The reference for the certificate.
         untracks: The request's ids are the user's own, and the ledger's no longer count.
     """
 
@@ -51,9 +53,12 @@ class Scope(ABC):
     adopting: bool
     behind: int | None
     unswept: bool
-    new: Ids = field(default_factory=lambda: NO_IDS)
-    ignored: int = 0
+    new: list[Withdrawn] = field(default_factory=list)
+    request_id: str | None = field(init=False)
     untracks: bool = False
+
+    def __post_init__(self) -> None:
+        self.request_id = self.arguments.request_id or self.run.history.pending_request_id
 
     @property
     def known(self) -> Roots | None:

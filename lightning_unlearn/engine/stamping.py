@@ -63,7 +63,7 @@ class Stamper(Watcher):
             if digest_each(checkpoint["state_dict"]) == digest_each(self.trainer.lightning_module.state_dict()):
                 return False
             folders += filter(None, (getattr(c, "given_dirpath", None) for c in callbacks_of(self.trainer)))
-        return any(Lineage(folder).certificate(stamp.requests + 1 if stamp else 1).exists() for folder in folders)
+        return any(Lineage(folder).has_request_after(stamp.requests if stamp else 0) for folder in folders)
 
     def saving(self, checkpoint: dict[str, Any], path: str) -> None:
         """Stamp the checkpoint, and record it before it exists, so that no kill can hide it from `leftovers`."""
@@ -83,6 +83,8 @@ class Stamper(Watcher):
             if "current_model_state" in checkpoint:  # weight averaging saves two models
                 weights.append(combine(digest_each(checkpoint["current_model_state"])))
             record_checkpoint(lineage, path, dict.fromkeys(weights, stamp.requests))
+            if mark := Memory.held_by(self.trainer).on_checkpoint:
+                mark(digests, weights)
         stamp.mark(checkpoint, digests)
 
     def may_remove(self, path: str) -> bool:

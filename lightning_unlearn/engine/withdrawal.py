@@ -11,9 +11,11 @@ from lightning_unlearn.engine import positions, training_data
 from lightning_unlearn.engine.agreement import agree_on_rows
 from lightning_unlearn.engine.forget_ids import forget_ids, listed_ids
 from lightning_unlearn.engine.memory import Memory
+from lightning_unlearn.engine.queued import check_request_id, new_parts, open_tickets
 from lightning_unlearn.engine.scope import Scope
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.idsets import Ids, contains, name_some, union, without
+from lightning_unlearn.records.tickets import Ticket
 
 
 class Withdrawal(Scope):
@@ -22,10 +24,11 @@ class Withdrawal(Scope):
     def resolve(self) -> bool:
         run, ranks = self.run, self.run.ranks
         ranks.together(self._allow_own_ids)
-        known = self.known
-        ranks.together(lambda: self._find_ids(known))
+        known, queued = self.known, open_tickets(run)
+        ids = ranks.together(lambda: self._find_ids(known, queued))
+        ranks.on_zero(lambda: check_request_id(run, self.arguments.request_id, ids))
         ranks.agree(
-            (training_data.fingerprint(self.new), self.arguments.request_id),
+            (training_data.fingerprint(union(part.ids for part in self.new)), self.arguments.request_id),
             "The ranks got different requests. Pass the same `forget` on every rank: seed any random choice.",
         )
         if not len(run.removed):
@@ -53,8 +56,8 @@ class Withdrawal(Scope):
                 return
         facts.tracked, facts.scheme, self.rows, self.untracks = False, None, None, True
 
-    def _find_ids(self, known: Roots | None) -> None:
-        """Set what the run removes, and which ids are new to the ledger."""
+    def _find_ids(self, known: Roots | None, queued: list[Ticket]) -> Ids:
+        """Set what the run removes, and which ids are new to the ledger. Return those that the call itself names."""
         run, history, arguments = self.run, self.run.history, self.arguments
         tracked = history.facts.tracked
         if arguments.trained_ids is not None and not self.adopting:
@@ -65,8 +68,10 @@ class Withdrawal(Scope):
                     "is for adopting a model: leave it out, or check `dirpath`."
                 )
         ids = forget_ids(arguments.forget, self.method.ids, history, known)
-        if not len(ids) and not len(history.pending) and not self.unswept:
-            raise UnlearningError("The request is empty, and none is unfinished. Pass at least one row to forget.")
+        if not len(ids) and not len(history.pending) and not self.unswept and not queued:
+            raise UnlearningError(
+                "The request is empty, and none is queued or unfinished. Pass at least one row to forget."
+            )
         unknown = without(ids, history.trained) if tracked else ids[:0]
         if len(unknown) and arguments.missing == "error":
             erased = " If they were erased already, pass the old manifest as `trained_ids`." * self.adopting
@@ -75,15 +80,17 @@ class Withdrawal(Scope):
                 f"{name_some(unknown)}.{erased} Check the request, or pass `missing='ignore'` (on the command line, "
                 "`--missing ignore`) to go on and keep them out of later training."
             )
-        new = without(without(ids, history.forgotten), history.pending)
-        due = union([history.pending, new])
+        self.new = new_parts(history, queued, ids, arguments.request_id)
+        due = union([history.pending, *(part.ids for part in self.new)])
         run.forgotten = union([history.forgotten, due])
         run.removed = due[contains(history.trained, due)] if tracked else due
         if tracked and len(run.removed) and history.count_rows(run.forgotten) == history.counts.sum():
             raise UnlearningError("This request would leave no rows, and so no model. Delete the model instead.")
         if not tracked:
             run.assumptions.append("The model was trained on rows without ids, so the request's ids were not checked.")
-        self.new, self.ignored = new, int(contains(unknown, new).sum())
+        if queued and arguments.request_id is None:  # each of several tickets has a receipt, which names no other
+            self.request_id = queued[0].request_id if len(queued) == 1 and not len(ids) else None
+        return ids
 
     def _check_order(self, known: Roots | None) -> None:
         run, memory, forget = self.run, Memory.of(self.run.trainer), self.arguments.forget

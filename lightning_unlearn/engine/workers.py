@@ -36,6 +36,7 @@ def serve_in_workers(method: Method, trainer: Trainer, model: LightningModule, a
         Stamp(**content[STAMP]),
         content["cost"],
         [*content["attributes"]],
+        content["metrics"],
     )
     model.configure_model()
     trainer.precision_plugin.convert_module(model)
@@ -65,6 +66,7 @@ def _work(method: Method, trainer: Trainer, model: LightningModule, arguments: A
         raise
     if trainer.local_rank == 0:
         content = {"state": named_state(model), "certificate": result.certificate.to_json(), "cost": result.cost}
+        content["metrics"] = result.metrics
         attributes = Attributes(model).values
         content["attributes"] = {name: attributes.get(name, ABSENT) for name in result.reset}
         checkpoints.save(folder / "result.pt", checkpoints.plain(content | {STAMP: vars(result.stamp)}, []))

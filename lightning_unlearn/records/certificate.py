@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from lightning_unlearn import records
-from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.errors import UnlearningError, printable
 from lightning_unlearn.records.claims import check_claim
 from lightning_unlearn.records.fields import check_forms, check_types, without_repeats
 from lightning_unlearn.records.files import atomic_write
@@ -27,6 +27,13 @@ class Certificate(Statement):
     def digest(self) -> str:
         """A digest of every field, which the next certificate carries as `previous`."""
         return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()
+
+    def renews(self, deletion: "Certificate") -> bool:
+        """Whether it makes the very claim of that certificate, for later weights."""
+        added = {"descends_from": deletion.digest, "retained_at_deletion": deletion.num_retained}
+        claims = {(c.method, c.kind, c.epsilon, c.delta, c.num_forgotten) for c in (self, deletion)}
+        same = len(claims) == 1 and self.parameters == {**deletion.parameters, **added}
+        return same and set(deletion.assumptions) <= set(self.assumptions)
 
     def to_json(self) -> str:
         """The text that `save` writes."""
@@ -98,6 +105,8 @@ class Certificate(Statement):
         if not self.forgets_rows:
             earlier = f"; {self.num_forgotten:,} under earlier certificates" if self.num_forgotten else ""
             rows, title = f"none forgotten by this request{earlier}", f"{self.method} record: {self.kind}"
+        elif self.descends_from:
+            title += ", for a later model"
         entries = [
             ("issued", self.created + (f" for request {self.request_id!r}" if self.request_id else "")),
             ("rows", rows),
@@ -111,4 +120,4 @@ class Certificate(Statement):
             textwrap.fill(str(text), 110, initial_indent=f"  {label:<12}", subsequent_indent=" " * 14)
             for label, text in entries
         )
-        return "\n".join([title, *lines]).encode(errors="backslashreplace").decode()  # JSON can hold half a character
+        return printable("\n".join([title, *lines]))

@@ -43,7 +43,7 @@ def inspect(lineage: Lineage) -> Inspection:
             found.broken += lineage.ledger.salvage().chain_problems()
         return found
     history = contents.history
-    ahead = [lost(history.requests + 1)] if copied > history.requests else []
+    ahead = [lost(history.issued + 1)] if copied > history.issued else []
     found = Inspection(contents, list(dict.fromkeys([*contents.chain_problems(), *_each(lineage, contents), *ahead])))
     if not history.facts.swept:
         # The request may have ended, and let go of its lock, since the ledger was read.

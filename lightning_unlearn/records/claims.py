@@ -21,7 +21,8 @@ def check_claim(certificate: Statement) -> None:
     _check_epsilon(certificate, bound)
     _check_rows(certificate)
 
-    early = certificate.versions["lightning_unlearn"] == "0.1.0" and "checkpoint_layout" not in certificate.versions
+    release = certificate.versions.get("at_deletion", certificate.versions["lightning_unlearn"])
+    early = release == "0.1.0" and "checkpoint_layout" not in certificate.versions
     owners = [other for other in all_bounds().values() if certificate.reference.startswith(other.REFERENCES)]
     # Release 0.1.0 let a user's own method take a shipped name. Its reference, in other words than ours, tells it.
     if _bounds_of(certificate.method) and (owners or not early):
@@ -42,6 +43,8 @@ def check_claim(certificate: Statement) -> None:
         method = _written_by(parameters, bound) if bound in owners else None  # as for a subclass
     if method is not None:
         counts = certificate.num_forgotten, certificate.num_retained
+        if certificate.descends_from:  # a later fit may have added rows
+            counts = certificate.num_forgotten, parameters["retained_at_deletion"]
         bound.check(Claim(method, parameters, *counts, certificate.previous is None, early, certificate.reference))
         rests = parameters["bound"] == "declared_langevin" or parameters.get("anchor") in ("initial", "supplied")
         require(
@@ -70,6 +73,11 @@ def _check_epsilon(certificate: Statement, bound: Bound) -> None:
 
 def _check_rows(certificate: Statement) -> None:
     require(isinstance(certificate.parameters.get("forgets_rows", True), bool), "`forgets_rows` is not true or false.")
+    if "descends_from" in certificate.parameters:
+        require(
+            isinstance(certificate.descends_from, str) and bool(certificate.previous) and certificate.forgets_rows,
+            "It is about a later model, but follows no certificate of forgotten rows.",
+        )
     if certificate.forgets_rows:
         require(certificate.num_forgotten > 0, "It is about forgotten rows, but counts none.")
         require(certificate.num_retained != 0, "It leaves no row, and so no model.")

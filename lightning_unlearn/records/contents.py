@@ -27,6 +27,21 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Withdrawn:
+    """The ids of one request that are new to the ledger. `ignored` of them were never trained on."""
+
+    ids: Ids
+    request_id: str | None
+    ignored: int
+    received: str
+
+    @property
+    def status(self) -> str:
+        """That of its `Entry`."""
+        return "pending" if self.ignored < len(self.ids) else "unmatched"
+
+
+@dataclass(frozen=True)
 class Issued:
     """A certificate, with what stays off it. `superseded` is the time of the first later `fit`."""
 
@@ -76,16 +91,18 @@ class Contents:
 
     def chain_problems(self) -> Iterator[str]:
         """One sentence for each certificate that is out of order, or not about its requests."""
-        covered, previous = self.covered(), None
+        covered, previous, deletion = self.covered(), None, None
         for expected, issued in enumerate(self.issued, 1):
             number, certificate = issued.number, issued.certificate
             if number != expected or certificate.previous != previous:
                 yield f"Certificate {number}: It does not follow the one before it, which was changed or removed."
             elif certificate.request_digest != self.history.digest_request(covered.get(number, NO_IDS)):
                 yield f"Certificate {number}: It is not about the ids that the ledger lists for it."
-            previous = certificate.digest
+            elif certificate.descends_from and not (deletion and certificate.renews(deletion)):
+                yield f"Certificate {number}: It does not repeat the claim of the latest request before it."
+            previous, deletion = certificate.digest, deletion if certificate.descends_from else certificate
         if max(covered, default=0) > self.history.requests:
-            yield lost(self.history.requests + 1)
+            yield lost(self.history.issued + 1)
 
 
 def lost(number: int) -> str:
@@ -109,9 +126,18 @@ def read_history(tables: Unchecked) -> History:
     history.forgotten = _ids(row for row in requested if row[0] not in pending)
     history.pending = _ids(row for row in requested if row[0] in pending)
     history.pending_request_id = next(filter(None, pending.values()), None)
-    if latest := next(tables.newest("certificates"), None):
-        history.requests, history.certificate = latest[0], Issued.of(latest).certificate
+    if latest := list(since_request(tables.newest("certificates")))[::-1]:
+        history.requests = latest[0][0]
+        history.certificate, *history.renewals = (Issued.of(row).certificate for row in latest)
     return history
+
+
+def since_request(newest: Iterable[Row]) -> Iterator[Row]:
+    """Rows of certificates, newest first, down to that of the latest request."""
+    for row in newest:
+        yield row
+        if not Issued.of(row).certificate.descends_from:
+            return
 
 
 def pending_entries(tables: Unchecked) -> Iterator[Entry]:

@@ -3,12 +3,16 @@
 import errno
 import os
 import re
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO
 
+LEDGER_FILE = "ledger.sqlite"
+MAX_ID_BYTES = 1024
 PARTIAL = ".partial"
 CACHE_SECONDS = 65.0  # by default, NFS trusts what it knows of a folder for up to a minute
 NEEDS_LOCKS = (
@@ -16,6 +20,11 @@ NEEDS_LOCKS = (
     "`dirpath` on another."
 )
 _NO_FOLDER_SYNC = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EBADF, errno.EACCES, errno.EPERM}
+
+
+def now() -> str:
+    """The time as every record states it."""
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 @contextmanager
@@ -38,6 +47,31 @@ def local_path(place: str) -> Path | None:
     """The path that Lightning takes a string for, or `None` for the URL of another file system."""
     place = re.sub(r"^(file|local):(//)?", "", place)
     return None if "://" in place else Path(place)
+
+
+def write_once(path: Path, content: bytes) -> None:
+    """Create a file whole, unless it exists. Of several writers, one wins."""
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_name(secrets.token_hex(8) + PARTIAL)
+    try:
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        try:
+            path.hardlink_to(partial)  # a rename would replace the winner's
+        except FileExistsError:
+            pass
+        except OSError:  # SMB and many FUSE mounts have no links
+            from filelock import FileLock
+
+            with FileLock(path.with_name("lock"), timeout=60):
+                if not path.exists():
+                    partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync_folder(path.parent)
+    sync_folder(path.parent.parent)
 
 
 def appears(path: Path) -> bool:

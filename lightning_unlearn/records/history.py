@@ -2,6 +2,7 @@
 
 import hmac
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -53,6 +54,7 @@ class Facts:
     split_of: int | None = None  # the rows of the full set, if positions count in a wrapper around a split of it
     finders: dict[str, dict[str, Any]] = field(default_factory=dict)  # the settings of the tuners that have run
     steered: bool = True  # a metric may have chosen a checkpoint or the end of training
+    later_assumptions: list[str] = field(default_factory=list)  # of the fits since the latest request
     training_seconds: float = 0.0
     logged_steps: int = 0
     obsolete: list[str] = field(default_factory=list)  # files that the latest request has yet to delete
@@ -69,8 +71,24 @@ class History:
     forgotten: Ids = field(default_factory=lambda: NO_IDS)  # with the withdrawn ids that were never trained on
     pending: Ids = field(default_factory=lambda: NO_IDS)  # recorded, and under no certificate yet
     pending_request_id: str | None = None
-    requests: int = 0  # the number of certificates
+    requests: int = 0  # the number of the latest request's certificate, which is `certificate`
     certificate: Certificate | None = None
+    renewals: list[Certificate] = field(default_factory=list)  # those that `certify` has issued since
+
+    @property
+    def issued(self) -> int:
+        """The number of certificates."""
+        return self.requests + len(self.renewals)
+
+    @property
+    def latest(self) -> Certificate | None:
+        """The end of the chain."""
+        return self.renewals[-1] if self.renewals else self.certificate
+
+    def was_trained_on(self, texts: Iterable[str]) -> list[bool]:
+        """For each of some ids."""
+        ids = np.array([text.encode(errors="surrogateescape") for text in texts], np.bytes_)
+        return list(contains(self.trained, ids).tolist())
 
     def count_rows(self, ids: Ids) -> int:
         """How many trained rows have one of these distinct ids."""

@@ -5,27 +5,29 @@ import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, astuple, replace
-from datetime import UTC, datetime
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records import migration
 from lightning_unlearn.records.certificate import Certificate
-from lightning_unlearn.records.contents import Contents, Entry, Issued, pending_entries, read_facts, read_history
-from lightning_unlearn.records.files import NEEDS_LOCKS, atomic_write, sync_folder
+from lightning_unlearn.records.contents import (
+    Contents,
+    Entry,
+    Issued,
+    Withdrawn,
+    pending_entries,
+    read_facts,
+    read_history,
+    since_request,
+)
+from lightning_unlearn.records.files import LEDGER_FILE, NEEDS_LOCKS, atomic_write, now, sync_folder
 from lightning_unlearn.records.history import Facts, History
 from lightning_unlearn.records.idsets import NO_IDS, Counts, Ids
 from lightning_unlearn.records.tables import FORMAT_VERSION, Damage, Tables, Unchecked
 
-FILE_NAME = "ledger.sqlite"
 _BLOB_BYTES = 1 << 26  # SQLite refuses a blob of a gigabyte
-
-
-def now() -> str:
-    """The time as every record states it."""
-    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 class Ledger:
@@ -35,7 +37,7 @@ class Ledger:
     """
 
     def __init__(self, folder: Path) -> None:
-        self.path = folder / FILE_NAME
+        self.path = folder / LEDGER_FILE
 
     def exists(self) -> bool:
         """Whether the folder has a ledger."""
@@ -135,18 +137,25 @@ class Ledger:
             _write_facts(tables, facts)
             if trained is not None:
                 _write_trained(tables, *trained)
-            if latest := next(tables.newest("certificates"), None):
-                number, text, cost, superseded = latest
-                tables.put("certificates", {number - 1: (number, text, cost, superseded or now())})
+            current = since_request(takewhile(lambda row: row[3] is None, tables.newest("certificates")))
+            tables.put(
+                "certificates",
+                {number - 1: (number, text, cost, now()) for number, text, cost, _ in current},
+            )
 
-    def record_request(self, ids: Ids, request_id: str | None, ignored: int) -> None:
-        """Record withdrawn ids before any work starts. `ignored` of them were never trained on."""
-        status = "pending" if ignored < len(ids) else "unmatched"
-        ticket = None if request_id is None else str(request_id)
+    def record_requests(self, requests: Sequence[Withdrawn]) -> None:
+        """Record withdrawn ids before any work starts."""
         with self._writing() as tables:
-            number = tables.sizes["requests"] + 1
-            tables.append("requests", [astuple(Entry(number, ticket, now(), len(ids), ignored, status, None))])
-            tables.append("requested", [(number, ids.itemsize, ids[part].tobytes()) for part in _blobs(ids)])
+            numbered = list(enumerate(requests, tables.sizes["requests"] + 1))
+            entries = (Entry(n, r.request_id, r.received, len(r.ids), r.ignored, r.status, None) for n, r in numbered)
+            tables.append("requests", map(astuple, entries))
+            blobs = ((number, r.ids[part]) for number, r in numbered for part in _blobs(r.ids))
+            tables.append("requested", [(number, ids.itemsize, ids.tobytes()) for number, ids in blobs])
+
+    def renew(self, number: int, certificate: Certificate) -> None:
+        """Add a certificate that serves no request."""
+        with self._writing() as tables:
+            _append_certificate(self.path, tables, number, certificate, {"seconds": 0.0})
 
     def commit(
         self,
@@ -158,11 +167,9 @@ class Ledger:
     ) -> None:
         """Finish every pending request under one certificate. `None` keeps the trained ids."""
         with self._writing() as tables:
-            if number != tables.sizes["certificates"] + 1:
-                raise UnlearningError(f"The ledger {self.path} was replaced during the request. Make it again.")
+            _append_certificate(self.path, tables, number, certificate, cost)
             if trained is not None:
                 _write_trained(tables, *trained)
-            tables.append("certificates", [(number, certificate.to_json(), json.dumps(cost), None)])
             done = [replace(entry, status="done", certificate=number) for entry in pending_entries(tables)]
             tables.put("requests", {entry.number - 1: astuple(entry) for entry in done})
             tables.append("weights", [(facts["checkpoint_weights"], number)])
@@ -208,6 +215,12 @@ def _remedy(error: Exception) -> str:
     if code == "SQLITE_BUSY":  # which is also what SQLite makes of "no locks available"
         return f"Close any program that has it open. If none has, its lock cannot be had. {NEEDS_LOCKS}"
     return "Free some space if the disk is full, or restore the file from a backup if it is damaged."
+
+
+def _append_certificate(path: Path, tables: Tables, number: int, new: Certificate, cost: Mapping[str, Any]) -> None:
+    if number != tables.sizes["certificates"] + 1:
+        raise UnlearningError(f"The ledger {path} was replaced during the request. Make it again.")
+    tables.append("certificates", [(number, new.to_json(), json.dumps(cost), None)])
 
 
 def _look_up(tables: Unchecked, table: str, key: str) -> Any:

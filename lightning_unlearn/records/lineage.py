@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.records.certificate import Certificate
 from lightning_unlearn.records.copies import Copy, certificate_path, compare, restore
 from lightning_unlearn.records.files import NEEDS_LOCKS, PARTIAL
 from lightning_unlearn.records.history import History
@@ -54,6 +55,15 @@ class Lineage:
         """The numbers of the certificates that have a file."""
         return [int(path.stem) for path in self.certificate(0).parent.glob("*.json") if path.stem.isdecimal()]
 
+    def has_request_after(self, number: int) -> bool:
+        """Whether the files of certificates show a later request than that one. Any rank may ask."""
+        while self.certificate(number := number + 1).exists():
+            with suppress(UnlearningError):
+                if Certificate.load(self.certificate(number)).descends_from:
+                    continue
+            return True
+        return False
+
     def owns(self, path: Path) -> bool:
         """Whether `path` is one of the library's files. The user's may lie in the same folder."""
         path, folder = path.resolve(), self.folder.resolve()
@@ -94,14 +104,14 @@ class Lineage:
         """The ledger's history, or `None` in a folder that never had one."""
         history = self.ledger.history() if self.ledger.exists() else None
         # A certificate is copied out after its commit, so a copy that the ledger lacks shows that it was rolled back.
-        if self.certificate(history.requests + 1 if history else 1).exists():
+        if self.certificate(history.issued + 1 if history else 1).exists():
             raise UnlearningError(
                 f"The ledger in {self.folder} is {'older than' if history else 'missing beside'} the certificates "
                 "there, so earlier requests would be lost. Restore the latest ledger."
             )
-        if history and history.certificate:
-            path = self.certificate(history.requests)
-            if compare(path, history.certificate) is Copy.FOREIGN:
+        if history and history.latest:
+            path = self.certificate(history.issued)
+            if compare(path, history.latest) is Copy.FOREIGN:
                 raise UnlearningError(
                     f"{self.ledger.path} did not issue {path}, so that request would be lost. Restore the ledger "
                     "that did, or move the file away if it is another model's."

@@ -47,3 +47,8 @@ class Statement:
     def forgets_rows(self) -> bool:
         """False for the record of a request about something else, such as a feature. It says nothing about rows."""
         return self.parameters.get("forgets_rows") is not False
+
+    @property
+    def descends_from(self) -> str | None:
+        """If `certify` issued it, the digest of the certificate whose claim it carries over to later weights."""
+        return self.parameters.get("descends_from")

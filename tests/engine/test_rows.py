@@ -141,7 +141,7 @@ def test_a_datamodule_keeps_its_split_and_its_hooks():
     trainer.test(model, loader(), verbose=False)  # this calls `setup` again
     module.transfers = 0
     assert rows_read(module.people, trainer.unlearn, Subset(train, [0])) == EVERYONE - {train.indices[0]}
-    assert module.transfers == 3 + 2 * (4 + 2) and module.trainer is trainer
+    assert module.transfers == 3 + 2 * (4 + 2) + 2 * 2 and module.trainer is trainer
 
 
 def test_an_unseeded_split_in_a_new_process_is_caught():

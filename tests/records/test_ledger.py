@@ -12,6 +12,8 @@ import pytest
 
 from lightning_unlearn import Certificate, Retrain, Ridge, UnlearningError
 from lightning_unlearn.records import contents, tables
+from lightning_unlearn.records.contents import Withdrawn
+from lightning_unlearn.records.files import now
 from lightning_unlearn.records.history import Facts, History
 from lightning_unlearn.records.ledger import Ledger
 from tests.fixtures.released import probe_on_a_layer, stored
@@ -25,11 +27,11 @@ def ledger_of(requests):
     ledger, ids = Ledger(Path("lineage")), np.array([b"p%02d" % row for row in range(99)])
     ledger.create(History(Facts("Ridge", {}), ids, np.ones(99, np.int64)), ["start"])
     for number in range(1, requests + 1):
-        ledger.record_request(ids[number : number + 1], f"T-{number}", 0)
+        ledger.record_requests([Withdrawn(ids[number : number + 1], f"T-{number}", 0, now())])
         ledger.commit(
             number, CERTIFICATE, {}, checkpoint_weights=f"weights-{number}", state={"mark": f"state-{number}"}
         )
-    ledger.record_request(ids[-2:], "last", 0)
+    ledger.record_requests([Withdrawn(ids[-2:], "last", 0, now())])
     ledger.record_checkpoint("/old.ckpt", "../old.ckpt", {"old": 0})
     return ledger
 
@@ -90,7 +92,7 @@ def test_a_write_does_not_vouch_for_damage():
     ledger = ledger_of(1)
     execute("UPDATE requested SET ids = CAST('p09' AS BLOB) WHERE request = 1")
     with pytest.raises(UnlearningError, match="damaged"):
-        ledger.record_request(np.array([b"p50"]), None, 0)
+        ledger.record_requests([Withdrawn(np.array([b"p50"]), None, 0, now())])
     ledger.update(swept=True)
     with pytest.raises(UnlearningError, match="damaged"):
         ledger.history()
@@ -99,8 +101,8 @@ def test_a_write_does_not_vouch_for_damage():
 def test_tables_span_blocks_and_outlast_a_vacuum(monkeypatch):
     monkeypatch.setattr(tables, "_BLOCK", 2)
     ledger = ledger_of(5)
-    ledger.record_request(np.array([b"stranger"]), "unmatched", 1)
-    ledger.record_request(np.array([b"p50"]), None, 0)
+    ledger.record_requests([Withdrawn(np.array([b"stranger"]), "unmatched", 1, now())])
+    ledger.record_requests([Withdrawn(np.array([b"p50"]), None, 0, now())])
     execute("VACUUM")
     history = ledger.history()
     assert history.forgotten.tolist() == [b"p01", b"p02", b"p03", b"p04", b"p05", b"stranger"]

@@ -5,12 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
+import numpy as np
 from lightning.pytorch import LightningModule
+from numpy.typing import NDArray
 from torch import nn
 
 from lightning_unlearn.data.sources import Ability
 from lightning_unlearn.engine.algorithm import Algorithm, Training
 from lightning_unlearn.engine.callback import UnlearningCallback
+from lightning_unlearn.engine.classes import warn_of_classes
 from lightning_unlearn.engine.needs import Loop, Needs
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.errors import UnlearningError, first_few
@@ -28,6 +31,7 @@ from lightning_unlearn.store import checkpoints
 from lightning_unlearn.store.backbones import BACKBONE_FILE
 from lightning_unlearn.store.state import Digests, combine, named_tensors, plain_name
 
+_STRIDES = 64  # samples that together make the cache, of which a small request needs only the first
 _PUBLIC = "The backbone never saw the forgotten rows."
 _ALONE = "Each row's features and target were computed from that row alone, with no statistics of other rows."
 _UNREAD = (
@@ -121,7 +125,7 @@ class CachedHead(Algorithm, Head):
 
             def fit() -> tuple[Release, HeadState]:
                 store = caching.store.with_rows(new.ids, due, forgotten) if len(new) else caching.store
-                task = store.task(change, len(new), run.device, key)
+                task = replace(store.task(change, len(new), run.device, key), fitting=True)
                 return self._keep(probe, store, change, lambda: self.head.fit_head(task))
 
             release, state = ranks.on_zero(fit)
@@ -136,6 +140,7 @@ class CachedHead(Algorithm, Head):
         change = run.ranks.on_zero(lambda: Health(store, run.history.forgotten).change(self.head, run.removed))
         retained = store.state.rows - len(change.removed)
         self.head.check_request(store.state.notes, store.state.probe["num_classes"], retained)
+        run.ranks.on_zero(lambda: _check_classes(store, change))
         return change
 
     def forget(self, run: Run, plan: Change) -> Outcome:
@@ -247,6 +252,17 @@ class CachedHead(Algorithm, Head):
             store = store.but(checksums=store.state.checksums | {BACKBONE_FILE: checksum})
         state = replace(store.write(release, change), seeded=store.state.seeded or self.noise_seed is not None)
         return replace(release, weight=release.weight.cpu(), keep={}), state
+
+
+def _check_classes(store: HeadStore, change: Change) -> None:
+    if not (store.state.regression or store.state.multilabel):
+        records = store.cache.records()
+
+        def retained(start: int) -> NDArray[np.int64]:
+            places = np.setdiff1d(np.arange(start, len(records), _STRIDES), change.erased, assume_unique=True)
+            return records["target"][places[records["present"][places]]]
+
+        warn_of_classes(records["target"][change.removed], map(retained, range(_STRIDES)))
 
 
 @contextmanager

@@ -104,8 +104,12 @@ class SolvedHead(NoisyHead):
         return head_objective(task.rows, task.outputs, self.weight_decay)
 
     def start(self, task: Task) -> Tensor:
-        """The weights that the latest release kept, or zeros."""
-        return task.load("weights")["weights"].clone() if "weights" in task.files else self.objective(task).zeros()
+        """The weights that the latest release kept, or zeros.
+
+        Fixed steps keep them without noise. A fit that began there would be no post-processing of a certified model.
+        """
+        usable = "weights" in task.files and not (task.fitting and "num_samples" in task.notes)
+        return task.load("weights")["weights"].clone() if usable else self.objective(task).zeros()
 
     def solve_to_tolerance(self, task: Task, curvature: Curvature | None = None) -> Release:
         """Reach ‖∇F_R‖ ≤ t, and add noise of σ = 2t/(λμ*). Only the noisy weights are kept."""

@@ -39,6 +39,7 @@ class Task:
         noise: Fresh for this task, and never stored.
         save: Writes one of the next release's `keep` ahead of time.
         raw: The rows are the digits of the backbone's features, as `CachedHead.caches_raw` asked.
+        fitting: It is a fit, which must read no file that a request lists as a leftover.
     """
 
     rows: FeatureRows
@@ -50,6 +51,7 @@ class Task:
     noise: GaussianNoise
     save: Callable[[str, Tensors], Saved]
     raw: bool
+    fitting: bool = False
 
     def load(self, name: str, *, on_device: bool = True) -> Tensors:
         """The tensors that were kept under `name`, mapped from their file. Clone one to change it."""

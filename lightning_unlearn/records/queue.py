@@ -1,0 +1,94 @@
+"""A lineage's queue. NumPy and SciPy take longer to import than queueing may, so the ledger's modules come late."""
+
+import os
+import sqlite3
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from datetime import date
+from pathlib import Path
+
+from lightning_unlearn.errors import UnlearningError, check_count, first_few
+from lightning_unlearn.records import tickets
+from lightning_unlearn.records.files import LEDGER_FILE
+from lightning_unlearn.records.tickets import Ticket
+
+
+class RequestQueue:
+    """The withdrawals that wait in a lineage's folder, until `trainer.unlearn([])` serves them all in one run.
+
+    Any number of processes may add to it, also during a `fit` or a request. It needs no torch.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).expanduser()
+        if not (self.folder / "lock").is_file():  # or a first fit is starting there
+            require_ledger(self.folder)
+
+    def add(self, ids: Iterable[str | int], *, request_id: str | None = None, due: str | date | None = None) -> Ticket:
+        """Queue a withdrawal, and return once it is on disk. Repeating it returns the first ticket.
+
+        Args:
+            ids: The ids to forget.
+            request_id: Your own reference, for the receipt. By default a random one.
+            due: The last day to serve it, in UTC: a date, or text such as "2027-01-31".
+
+        Raises:
+            UnlearningError: On bad input, or if the request id stands for other ids already.
+        """
+        ticket = Ticket.new(ids, request_id, due)
+        taken = not ticket.path(self.folder).exists() and self._differs_from_ledger(ticket)
+        if taken or (kept := tickets.store(self.folder, ticket)).ids != ticket.ids:
+            raise other_rows(ticket.request_id)
+        return kept
+
+    def open(self) -> list[Ticket]:
+        """The tickets that have not been served, oldest first."""
+        if not (every := tickets.stored(self.folder)):
+            return []
+        from lightning_unlearn.records.lineage import Lineage
+        from lightning_unlearn.records.standing import still_open
+
+        return still_open(every, Lineage(self.folder).read())
+
+    def ready(self, min_batch: int = 1, *, days_ahead: int = 1) -> bool:
+        """Whether `min_batch` trained ids are waiting, or a ticket's last day is at most `days_ahead` days away."""
+        min_batch, days_ahead = check_count("min_batch", min_batch), check_count("days_ahead", days_ahead, least=0)
+        from lightning_unlearn.records.lineage import Lineage
+        from lightning_unlearn.records.standing import batch_size, days_left, still_open
+
+        if (history := Lineage(self.folder).read()) is None:
+            return False
+        waiting = still_open(tickets.stored(self.folder), history)
+        if len(history.pending) or not history.facts.swept:  # an interrupted run, which holds up every `fit`
+            return True
+        return bool(waiting) and (
+            min_batch == 1 or min(map(days_left, waiting)) <= days_ahead or batch_size(waiting, history) >= min_batch
+        )
+
+    def _differs_from_ledger(self, ticket: Ticket) -> bool:
+        """Whether a request that was never queued had this id and other rows. A busy ledger is not waited for."""
+        address, query = f"{(self.folder / LEDGER_FILE).absolute().as_uri()}?mode=ro", "requests WHERE request_id = ?"
+        used = False
+        with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True, timeout=0.1)) as db:
+            used = db.execute(f"SELECT 1 FROM {query}", (ticket.request_id,)).fetchone() is not None
+        if not used:
+            return False
+        from lightning_unlearn.records.ledger import Ledger
+        from lightning_unlearn.records.standing import is_repeat
+
+        return not is_repeat(ticket, Ledger(self.folder).contents())
+
+
+def require_ledger(folder: Path) -> None:
+    """Refuse a folder that is no lineage's, and name any nearby that is."""
+    if not (folder / LEDGER_FILE).is_file():
+        nearby = [*folder.glob(f"*/{LEDGER_FILE}"), *folder.glob(f"checkpoints/*/*/{LEDGER_FILE}")]
+        hint = f" These have one: {first_few(sorted(str(path.parent) for path in nearby))}." if nearby else ""
+        raise UnlearningError(f"{folder} is not a folder with a ledger.{hint}")
+
+
+def other_rows(request_id: str) -> UnlearningError:
+    """The refusal of a request id that is taken."""
+    return UnlearningError(
+        f"The request id {request_id!r} was used already, for other rows. Nothing was recorded: use a new request id."
+    )
