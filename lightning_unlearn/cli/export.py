@@ -4,6 +4,7 @@ After a later fit it first does what `certify` does.
 """
 
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
@@ -30,7 +31,9 @@ def main(words: Sequence[str]) -> int:
     if options.output is None:
         raise UnlearningError("Name the release's folder with `--output FOLDER`.")
     with unfinished_exits(), redirect_stdout(sys.stderr if options.json else sys.stdout):
-        certificate = certify.certified(cli)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* queued ticket")  # `export` says it too
+            certificate = certify.certified(cli)
         if cli.trainer.is_global_zero:
             export(cli.model, certificate, options.output, private_key=options.private_key)
     certify.report(cli, certificate, release_path=options.output, both_models=promise(certificate))

@@ -86,7 +86,7 @@ def _overview(contents: Contents, queued: list[Standing]) -> tuple[dict[str, Any
     if queued:
         waiting = [ticket for ticket in queued if ticket.status != "served"]
         lines += ["", *_tickets(waiting), f"Tickets: {len(waiting):,} open, {len(queued) - len(waiting):,} served."]
-    parts = {"requests": entries, "certificates": issued, "tickets": queued}
+    parts: dict[str, list[Any]] = {"requests": entries, "certificates": issued, "tickets": queued}
     return {name: [asdict(item) for item in items] for name, items in parts.items()}, lines
 
 

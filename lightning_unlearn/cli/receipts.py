@@ -1,11 +1,12 @@
 """What became of one id or one ticket, in words that name no other."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from lightning_unlearn.errors import UnlearningError
-from lightning_unlearn.records.contents import Contents
-from lightning_unlearn.records.standing import standings
+from lightning_unlearn.records.contents import Contents, Entry
+from lightning_unlearn.records.standing import Standing, standings
 from lightning_unlearn.records.tickets import Ticket
 
 Receipt = tuple[dict[str, Any], list[str]]
@@ -41,7 +42,9 @@ def row_receipt(contents: Contents, tickets: list[Ticket], row_id: str, erased: 
 def ticket_receipt(contents: Contents, tickets: list[Ticket], request_id: str, erased: bool) -> Receipt:
     """For one ticket, or else for the latest request that was served directly under that id."""
     queued = standings([ticket for ticket in tickets if ticket.request_id == request_id], contents)
-    found = queued or [entry for entry in contents.entries if entry.request_id == request_id]
+    found: Sequence[Standing | Entry] = queued or [
+        entry for entry in contents.entries if entry.request_id == request_id
+    ]
     if not found:
         raise UnlearningError(f"No ticket or request has the request id {request_id!r}.")
     request, due = found[-1], queued[0].due if queued else None

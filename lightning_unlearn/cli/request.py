@@ -19,6 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     rows.add_argument("--id", action="extend", nargs="+", help="the ids to forget; it may be repeated")
     rows.add_argument("--forget", metavar="FILE", help="a request file, in place of --id")
     parser.add_argument("--column", metavar="NAME", help="the heading of its ids, if that is not plain to see")
+    parser.add_argument("--sheet", metavar="NAME", help="its sheet, if it is a workbook with several")
     parser.add_argument("--request-id", metavar="TEXT", help="your own reference, which makes a retry safe")
     parser.add_argument("--due", metavar="DATE", help="the last day to serve it, such as 2027-01-31")
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -27,9 +28,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     """Write the ticket, and say so once it is on disk."""
     queue = RequestQueue(arguments.folder)
-    if arguments.forget is None and arguments.column is not None:
-        raise UnlearningError("`--column` names a column of the file given as `--forget`, and there is none.")
-    ids = arguments.id or _listed(queue.folder, arguments.forget, arguments.column)
+    if arguments.forget is None and (arguments.column, arguments.sheet) != (None, None):
+        raise UnlearningError(
+            "`--column` or `--sheet` names a part of the file given as `--forget`, and there is none."
+        )
+    ids = arguments.id or _listed(queue.folder, arguments.forget, arguments.column, arguments.sheet)
     ticket = queue.add(ids, request_id=arguments.request_id, due=arguments.due)
     path, count = ticket.path(queue.folder), len(ticket.ids)
     if arguments.json:
@@ -41,7 +44,7 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _listed(folder: Path, path: str, column: str | None) -> list[str]:
+def _listed(folder: Path, path: str, column: str | None, sheet: str | None) -> list[str]:
     """The ids of a request file, read as `unlearn` would read it. That takes the ledger, and so NumPy."""
     from lightning_unlearn.data.request_files import read_ids, read_request
     from lightning_unlearn.records.lineage import Lineage
@@ -52,6 +55,6 @@ def _listed(folder: Path, path: str, column: str | None) -> list[str]:
             "This model's rows are known by their positions, which shift when data is rebuilt, so a file cannot name "
             "them safely. Train with `ids=`. If the data set is unchanged, give the positions with `--id`."
         )
-    if column is not None or history is None or not history.facts.tracked:
-        return read_ids(path, column)
+    if (column, sheet) != (None, None) or history is None or not history.facts.tracked:
+        return read_ids(path, column, sheet=sheet)
     return read_request(path, history.was_trained_on)

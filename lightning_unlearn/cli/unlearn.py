@@ -20,8 +20,9 @@ from lightning_unlearn.store.checkpoints import Stamp
 
 def _declare(parser: ArgumentParser) -> None:
     # Without a type, jsonargparse leaves a value as it was typed: 007 is not 7, and `null` is a name.
-    parser.add_argument("--forget", metavar="FILE", help="the request file: text, CSV or JSON")
+    parser.add_argument("--forget", metavar="FILE", help="the request file: text, CSV, JSON or .xlsx")
     parser.add_argument("--column", metavar="NAME", help="the heading of its ids, if that is not plain to see")
+    parser.add_argument("--sheet", metavar="NAME", help="its sheet, if it is a workbook with several")
     parser.add_argument("--id", action="append", help="an id to forget, in place of a file; it may be repeated")
     parser.add_argument("--finish", action="store_true", help="only finish a request that was interrupted")
     parser.add_argument("--queued", action="store_true", help="serve the open tickets; status 3 if none is ready")
@@ -79,11 +80,14 @@ def _request(options: Namespace) -> Any:
         )
     if options.min_batch < 1 or options.days_ahead < 0 or (options.min_batch > 1 and not options.queued):
         raise UnlearningError("`--min-batch` needs `--queued` and is at least 1, and `--days-ahead` is at least 0.")
+    whole = options.column is None and options.sheet is None
     if options.forget is None:
-        if options.column is not None:
-            raise UnlearningError("`--column` names a column of the file given as `--forget`, and there is none.")
+        if not whole:
+            raise UnlearningError(
+                "`--column` or `--sheet` names a part of the file given as `--forget`, and there is none."
+            )
         return options.id or []
-    return options.forget if options.column is None else read_ids(options.forget, column=options.column)
+    return options.forget if whole else read_ids(options.forget, options.column, sheet=options.sheet)
 
 
 def _waits(cli: Configured) -> bool:

@@ -31,7 +31,7 @@ from lightning_unlearn.store.state import Digests, named_tensors
 _REFERENCE = "Then the same later training, which read no forgotten row."
 _NOTHING_ELSE = (
     "Nothing else brought the forgotten rows into the later training: no teacher, no older weights or state that a "
-    "hook loaded, and no data or setting that was chosen with them."
+    "hook loaded, no copy under another id, and no setting that was chosen with them."
 )
 
 
@@ -143,6 +143,6 @@ def _why_not(run: Run, deletion: Certificate, behind: int | None) -> str:
         return f"This model is from before certificate {number}, so it still carries the forgotten rows. {remedy}"
     return (
         f"The ledger does not know these weights to descend from the model of certificate {number}. They were changed "
-        "outside a recorded `fit`, or that fit began from other weights, had a hook that replaced them, or read rows "
-        f"without ids. {remedy}"
+        "outside a recorded `fit`, or that fit began from other weights, or had a hook that replaced them; or the "
+        f"model has been trained on rows without ids. {remedy}"
     )

@@ -1,7 +1,7 @@
 """The warning that a request takes most of a class. It goes by labels that are stored, and reads no row."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.data.ids import IdSource, Roots
+from lightning_unlearn.data.rows import dataset_of
 from lightning_unlearn.engine.run import Run
+from lightning_unlearn.engine.training_data import identified
 from lightning_unlearn.records.idsets import contains, without
 
 Labels = NDArray[Any]
@@ -38,19 +40,25 @@ def warn_of_classes(removed: Labels, retained: Iterable[Labels]) -> None:
         )
 
 
-def check_classes(run: Run, training: Callable[[], Rows | None]) -> None:
+def samples(rows: int) -> list[slice]:
+    """Evenly spread parts that together make all rows. A small request needs only the first."""
+    count = -(-rows // 4096)
+    return [slice(start, rows, count) for start in range(count)]
+
+
+def check_classes(run: Run, loader: Any, source: IdSource) -> None:
     """Warn by the labels that the training data lists, or else by the folders in an `ImageFolder`'s ids."""
-    history, scheme = run.history, run.history.facts.scheme
+    history, scheme, dataset = run.history, run.history.facts.scheme, dataset_of(loader)
     if scheme is not None and scheme.paths:  # these also tell of rows that are erased already
-        kept = without(history.trained, run.forgotten)
-        blocks = (kept[start::64] for start in range(min(64, len(kept))))
-        warn_of_classes(_folders(run.removed), map(_folders, blocks))
-    elif rows := training():
-        parts = [_labels(root) for root in rows.roots.datasets]
-        if all(part is not None for part in parts):
-            every = np.concatenate([part for part in parts if part is not None])
-            labels = every[rows.roots.positions(rows.source.dataset)[rows.indices]]
-            warn_of_classes(labels[contains(run.removed, rows.ids)], [labels[~contains(run.forgotten, rows.ids)]])
+        parts = (without(history.trained[sample], run.forgotten) for sample in samples(len(history.trained)))
+        warn_of_classes(_folders(run.removed), map(_folders, parts))
+    elif dataset is not None:
+        roots = Roots.of(dataset)
+        tables = [table for table in map(_labels, roots.datasets) if table is not None]
+        if len(tables) == len(roots.datasets) and (rows := identified(loader, run, source, None)):
+            labels = np.concatenate(tables)[roots.positions(dataset)[rows.indices]]
+            kept = (labels[sample][~contains(run.forgotten, rows.ids[sample])] for sample in samples(len(rows)))
+            warn_of_classes(labels[contains(run.removed, rows.ids)], kept)
 
 
 def _tally(labels: Labels) -> Counter[Any]:
@@ -65,10 +73,14 @@ def _folders(ids: Labels) -> Labels:
 def _labels(dataset: Any) -> Labels | None:
     """One whole number or name for each row, where torchvision, `TensorDataset` and most users keep it."""
     fields = getattr(dataset, "__dict__", {})  # a property might read every row
-    candidates = [*map(fields.get, _ATTRIBUTES), *(dataset.tensors[1:2] if isinstance(dataset, TensorDataset) else ())]
+    candidates: list[Any] = [
+        *map(fields.get, _ATTRIBUTES),
+        *(dataset.tensors[1:2] if isinstance(dataset, TensorDataset) else ()),
+    ]
     for values in candidates:
-        with suppress(TypeError, ValueError):
-            labels = np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
-            if labels.shape in ((len(dataset),), (len(dataset), 1)) and labels.dtype.kind in "iubU":
-                return labels.reshape(-1)
+        with suppress(TypeError, ValueError, LookupError, RuntimeError):
+            if len(values) == len(dataset) and np.shape(values[:1]) in ((1,), (1, 1)):
+                labels = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+                if labels.dtype.kind in "iubU":
+                    return labels.reshape(-1)
     return None

@@ -50,7 +50,7 @@ class Descent:
     def before_step(self) -> None:
         """A hook may have loaded other weights by the first step, or an old checkpoint between two epochs."""
         run = self.run
-        self.sound &= run.rows is not None
+        self.sound &= run.history.facts.tracked  # or nothing shows that the forgotten rows were left out
         if not self.sound or self.epoch == run.trainer.current_epoch:
             return
         if not self.from_state:

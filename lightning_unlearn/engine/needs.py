@@ -47,6 +47,8 @@ class Needs:
         forbids: What its guarantee or its loop cannot bear.
         prepared: It must be there during `fit`, owns `lineage.state`, and refuses any other method's lineage.
         loop: Who takes the steps.
+        withholds: With `Loop.OWN`, a fit leaves `run.forgotten` out of its result even where its state holds those
+            rows, as it does while their ticket is open. Without this, such a fit is refused.
         optimizer: From the parameters to an optimizer that replaces the module's own during `fit`.
         shared_folder: Every rank writes to the lineage's folder.
         reads_retained: A request needs the retained rows.
@@ -60,6 +62,7 @@ class Needs:
     forbids: Liberty = Liberty.NONE
     prepared: bool = False
     loop: Loop = Loop.LIGHTNING
+    withholds: bool = False
     optimizer: Callable[[Iterable[Tensor]], Optimizer] | None = None
     shared_folder: bool = False
     reads_retained: bool = True

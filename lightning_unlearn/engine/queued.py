@@ -28,7 +28,8 @@ def barred_ids(run: Run, algorithm: Algorithm) -> Ids:
         return history.forgotten
     barred = union([history.forgotten, ids_of(*waiting)])
     names = first_few([ticket.request_id for ticket in waiting])
-    if algorithm.needs.loop is Loop.OWN and history.count_rows(barred) > history.count_rows(history.forgotten):
+    keeps_stored = algorithm.needs.loop is Loop.OWN and not algorithm.needs.withholds
+    if keeps_stored and history.count_rows(barred) > history.count_rows(history.forgotten):
         raise UnlearningError(
             f"The open tickets {names} name rows that {algorithm.name} has stored, and this fit would build on them. "
             "Serve the queue first, with `trainer.unlearn([])` or `lightning-unlearn unlearn --queued`."

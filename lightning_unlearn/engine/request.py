@@ -103,7 +103,7 @@ class Request:
             with drawing_anew(run, sources, reads_rows=needs.reads_retained):
                 plan = self.algorithm.check(run)
                 if needs.forgets_rows and (needs.reads_retained or needs.loop is not Loop.OWN):  # or it has the labels
-                    ranks.on_zero(lambda: check_classes(run, lambda: rows or identified(loader, run, method.ids, None)))
+                    ranks.on_zero(lambda: check_classes(run, loader, method.ids))
                 self._record(scope)
                 outcome = self._forget(plan)
             return self._commit(scope.claim(outcome))

@@ -36,7 +36,7 @@ class Run:
         rows: What a fit trains on, or a request retains. `None` if the data is opaque, or the method reads none.
         opaque: The training data where its rows cannot be told, as for a stream.
         removed: The sorted ids that this request takes out of the model.
-        forgotten: The sorted ids of all requests, this one included.
+        forgotten: The sorted ids of all requests, this one included. In a fit, those of open tickets too.
         validation: Builds the validation data without the forgotten rows, or gives `None`.
         assumptions: Sentences for the certificate. Add to it.
         step: The loggers' next step.

@@ -14,10 +14,10 @@ from safetensors import SafetensorError
 from torch import distributed, nn
 
 from lightning_unlearn.errors import UnlearningError, first_few, printable
+from lightning_unlearn.records import tickets
 from lightning_unlearn.records.certificate import Certificate
 from lightning_unlearn.records.lineage import Lineage
-from lightning_unlearn.records.queue import RequestQueue
-from lightning_unlearn.records.standing import open_notice
+from lightning_unlearn.records.standing import open_notice, still_open
 from lightning_unlearn.releases import weights
 from lightning_unlearn.releases.both_models import promise
 from lightning_unlearn.releases.signing import SIGNATURE, check_signature, signer
@@ -225,13 +225,14 @@ def _sha256(path: Path) -> str:
 def _not_covered(model: nn.Module, certificate: Certificate) -> list[str]:
     """The withdrawals that the model's lineage has heard of since the certificate."""
     stamp = next(filter(None, map(Stamp.of, model.modules())), None)  # a compiled model holds the stamped one
-    lineage = stamp and Lineage(Path(stamp.folder))
-    if lineage is None or not lineage.ledger.exists():
+    lineage = Lineage(Path(stamp.folder if stamp else ""))
+    history = lineage.read() if stamp else None
+    if stamp is None or history is None or history.facts.lineage != stamp.lineage:
         return [
             "This model's lineage is not at hand, so later requests and open tickets could not be looked for. "
             "`trainer.certify(model)` finds it."
         ]
-    history, sentences = lineage.ledger.history(), []
+    sentences = []
     if certificate.num_forgotten < (history.certificate or certificate).num_forgotten:
         sentences.append(
             "A later request has removed more rows, which this model still carries. Export the model of "
@@ -239,6 +240,6 @@ def _not_covered(model: nn.Module, certificate: Certificate) -> list[str]:
         )
     if len(history.pending):
         sentences.append("A request is recorded and still open, so this model carries its rows. Finish it first.")
-    if tickets := RequestQueue(lineage.folder).open():
-        sentences.append(open_notice(tickets))
+    if waiting := still_open(tickets.stored(lineage.folder), history):
+        sentences.append(open_notice(waiting))
     return sentences

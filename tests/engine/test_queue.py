@@ -8,6 +8,7 @@ from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 import lightning_unlearn as lu
@@ -130,8 +131,25 @@ def test_a_fit_leaves_out_an_open_ticket_and_certify_and_export_name_it(name):
     assert later.unlearn([]).num_forgotten == 2
 
 
-@pytest.mark.parametrize("name", ["Ridge", "SISA"])
-def test_a_fit_that_would_build_on_stored_rows_of_a_ticket_is_refused(name):
+@pytest.mark.parametrize("name", ["Ridge", "NaiveBayes", "SISA", "MergedShards"])
+def test_an_exact_method_fits_without_the_stored_rows_of_a_ticket(name):
+    def new():
+        torch.manual_seed(0)
+        return CASES[name].model()
+
+    _, model = fitted(CASES[name].method(dirpath="lineage", ids="names"), new(), max_epochs=1)
+    RequestQueue("lineage").add(["p1"])
+    later, _ = fitted(CASES[name].method(ids="names"), model, loader(People(range(52), erased={1})), max_epochs=1)
+    _, fresh = fitted(
+        CASES[name].method(dirpath="fresh", ids="names"), new(), loader(People({*range(52)} - {1})), max_epochs=1
+    )
+    assert same_bits(model, fresh)
+    certificate = later.unlearn([])
+    assert same_bits(model, fresh) and (certificate.num_forgotten, certificate.num_retained) == (1, 51)
+
+
+def test_a_fit_that_would_build_on_stored_rows_of_a_ticket_is_refused():
+    name = "Newton"
     _, model, queue = start(name)
     queue.add(["p50"])
     fitted(CASES[name].method(ids="names"), model, loader(People(range(52), erased={50})), max_epochs=1)
@@ -170,7 +188,7 @@ def test_twenty_writers_and_a_server_with_kills_lose_and_repeat_nothing():
     context = multiprocessing.get_context("fork")
     gate, deaths = (
         context.Barrier(21),
-        [None, (os, "fsync"), (Path, "hardlink_to"), (Path, "unlink"), (files, "_sync_folder")],
+        [None, (os, "fsync"), (Path, "hardlink_to"), (Path, "unlink"), (files, "sync_folder")],
     )
 
     def write(number):

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from lightning.pytorch import LightningModule
-from numpy.typing import NDArray
 from torch import nn
 
 from lightning_unlearn.data.sources import Ability
 from lightning_unlearn.engine.algorithm import Algorithm, Training
 from lightning_unlearn.engine.callback import UnlearningCallback
-from lightning_unlearn.engine.classes import warn_of_classes
+from lightning_unlearn.engine.classes import Labels, samples, warn_of_classes
 from lightning_unlearn.engine.needs import Loop, Needs
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.errors import UnlearningError, first_few
@@ -26,12 +25,11 @@ from lightning_unlearn.methods.heads.health import Health
 from lightning_unlearn.methods.heads.store import Change, HeadState, HeadStore
 from lightning_unlearn.methods.heads.task import Head, Release
 from lightning_unlearn.modules.linear_probe import LinearProbe
-from lightning_unlearn.records.idsets import contains
+from lightning_unlearn.records.idsets import contains, without
 from lightning_unlearn.store import checkpoints
 from lightning_unlearn.store.backbones import BACKBONE_FILE
 from lightning_unlearn.store.state import Digests, combine, named_tensors, plain_name
 
-_STRIDES = 64  # samples that together make the cache, of which a small request needs only the first
 _PUBLIC = "The backbone never saw the forgotten rows."
 _ALONE = "Each row's features and target were computed from that row alone, with no statistics of other rows."
 _UNREAD = (
@@ -114,7 +112,7 @@ class CachedHead(Algorithm, Head):
         run.before = Digests.of(probe)  # it may have been cast since the fit began
         old = self._own_store(run)
         key = run.noise_key(self.noise_seed, "fit", old.state.generation)
-        health = Health(old, forgotten)
+        health, waiting = Health(old, forgotten), without(run.forgotten, forgotten)
         caching = Caching(Encoder(run, probe, run.counted, old.state.raw), old)
         with _undone_on_failure(run, old), seeded(probe.seed, run.device):
             due = caching.due(ranks.on_zero(health.damaged_ids))
@@ -125,7 +123,9 @@ class CachedHead(Algorithm, Head):
 
             def fit() -> tuple[Release, HeadState]:
                 store = caching.store.with_rows(new.ids, due, forgotten) if len(new) else caching.store
-                task = replace(store.task(change, len(new), run.device, key), fitting=True)
+                task, queued = store.task(change, len(new), run.device, key), health.index.find(waiting)
+                withheld = replace(task.removed, count=len(queued), only=queued) if len(queued) else None
+                task = replace(task, fitting=True, withheld=withheld)
                 return self._keep(probe, store, change, lambda: self.head.fit_head(task))
 
             release, state = ranks.on_zero(fit)
@@ -256,13 +256,13 @@ class CachedHead(Algorithm, Head):
 
 def _check_classes(store: HeadStore, change: Change) -> None:
     if not (store.state.regression or store.state.multilabel):
-        records = store.cache.records()
+        records, erased = store.cache.records(), change.erased
 
-        def retained(start: int) -> NDArray[np.int64]:
-            places = np.setdiff1d(np.arange(start, len(records), _STRIDES), change.erased, assume_unique=True)
-            return records["target"][places[records["present"][places]]]
+        def retained(sample: slice) -> Labels:
+            places = np.setdiff1d(np.arange(*sample.indices(len(records))), erased, assume_unique=True)
+            return np.asarray(records["target"][places[records["present"][places]]])
 
-        warn_of_classes(records["target"][change.removed], map(retained, range(_STRIDES)))
+        warn_of_classes(records["target"][change.removed], map(retained, samples(len(records))))
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The driver of heads that are a function of integer sums over the rows."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -25,6 +25,7 @@ class SummedHead(HeadMethod):
         least_outputs: The least `num_classes` that the method can work with.
     """
 
+    needs = replace(HeadMethod.needs, withholds=True)
     least_outputs = 2
     subtracted = ("sums",)
 
@@ -53,7 +54,8 @@ class SummedHead(HeadMethod):
         sums = self.updated_sums(task)
         with ThreadPoolExecutor(1) as writer:  # the disk works while the processor solves
             saved = writer.submit(task.save, "sums", sums)
-            release = self.release(task, sums)
+            used = accumulate(dict(sums), task.withheld, self._terms(task), -1) if task.withheld else sums
+            release = self.release(task, used)
         return replace(release, keep={"sums": saved.result()}, notes=self.layout)
 
     def release(self, task: Task, sums: Sums) -> Release:
@@ -62,13 +64,13 @@ class SummedHead(HeadMethod):
 
     def updated_sums(self, task: Task) -> Sums:
         """The sums over `task.rows`."""
-
-        def terms(features: Tensor, targets: Tensor) -> Terms:
-            return self.terms(features, targets, task.outputs)
-
+        terms = self._terms(task)
         if self.reads_rows(task.notes, task.files):
             return accumulate({}, task.rows, terms)
         return accumulate(accumulate(task.load("sums", on_device=False), task.removed, terms, -1), task.added, terms)
+
+    def _terms(self, task: Task) -> Callable[[Tensor, Tensor], Terms]:
+        return lambda features, targets: self.terms(features, targets, task.outputs)
 
     def unlearn_head(self, task: Task) -> Release:
         return self.fit_head(task)

@@ -40,6 +40,7 @@ class Task:
         save: Writes one of the next release's `keep` ahead of time.
         raw: The rows are the digits of the backbone's features, as `CachedHead.caches_raw` asked.
         fitting: It is a fit, which must read no file that a request lists as a leftover.
+        withheld: In a fit, those of `rows` whose ticket is open. They stay stored, but must not reach the head.
     """
 
     rows: FeatureRows
@@ -52,6 +53,7 @@ class Task:
     save: Callable[[str, Tensors], Saved]
     raw: bool
     fitting: bool = False
+    withheld: FeatureRows | None = None
 
     def load(self, name: str, *, on_device: bool = True) -> Tensors:
         """The tensors that were kept under `name`, mapped from their file. Clone one to change it."""

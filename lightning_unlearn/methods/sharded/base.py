@@ -22,7 +22,6 @@ from lightning_unlearn.methods.sharded.placement import Layout, Likelihood
 from lightning_unlearn.methods.sharded.recipe import Budget, Recipe, changes
 from lightning_unlearn.methods.sharded.replay import Pacing, Replay, usable_threads
 from lightning_unlearn.methods.sharded.trainer import StageTrainer
-from lightning_unlearn.records.history import History
 from lightning_unlearn.records.idsets import Ids, name_some, without
 from lightning_unlearn.store.state import digest
 
@@ -35,6 +34,7 @@ class Staged(UnlearningCallback):
         forbids=Liberty.ACTING_CALLBACKS,
         prepared=True,
         loop=Loop.OWN,
+        withholds=True,
         shared_folder=True,
         reads_weights=False,
     )
@@ -88,7 +88,7 @@ class Staged(UnlearningCallback):
                     warnings.warn(message, stacklevel=1)
                 else:
                     recipe = recorded
-            if len(absent := _absent(run.history, rows)):
+            if len(absent := _absent(run, rows)):
                 raise UnlearningError(
                     f"This fit lacks rows that an earlier one trained on: {name_some(absent)}. {self.name} replays old "
                     "and new rows together, so give it both, or `unlearn` the missing ids first."
@@ -170,8 +170,8 @@ def name_shards(numbers: list[int]) -> str:
     return f"shard{'s' * (len(numbers) > 1)} {', '.join(map(str, sorted(numbers)))}"
 
 
-def _absent(history: History, rows: Rows) -> Ids:
+def _absent(run: Run, rows: Rows) -> Ids:
     """The retained ids of which `rows` holds fewer rows than were trained on."""
-    ids = np.sort(rows.ids)
+    history, ids = run.history, np.sort(rows.ids)
     counts = np.searchsorted(ids, history.trained, "right") - np.searchsorted(ids, history.trained)
-    return without(history.trained[counts < history.counts], history.forgotten)
+    return without(history.trained[counts < history.counts], run.forgotten)
