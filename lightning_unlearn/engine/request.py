@@ -27,6 +27,7 @@ from lightning_unlearn.engine.loading import load_model
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.method import Method, algorithm_of
 from lightning_unlearn.engine.needs import Loop
+from lightning_unlearn.engine.queued import close_tickets
 from lightning_unlearn.engine.randomness import drawing_anew
 from lightning_unlearn.engine.rowless import GivenData
 from lightning_unlearn.engine.run import Outcome, Run
@@ -223,6 +224,7 @@ class Request:
             cost["share_of_training"] = cost["seconds"] / cost["training_seconds"]
         cost = self.ranks.broadcast(cost)
         certificate = commit(self.method, self.algorithm, run, outcome, cost)
+        self.ranks.on_zero(lambda: close_tickets(run))
         figures = {**certificate.parameters, "epsilon": certificate.epsilon, "delta": certificate.delta, **cost}
         figures["num_forgotten"] = certificate.num_forgotten
         run.log({name: value for name, value in figures.items() if isinstance(value, int | float)})

@@ -44,7 +44,7 @@ class Trainer(pl.Trainer):
         trained_ids: Any = None,
         missing: Literal["error", "ignore"] = "error",
         request_id: str | None = None,
-        compare: bool = True,
+        compare: bool | None = None,
     ) -> Certificate:
         """Make the model forget some rows, in place, by the method of this Trainer's unlearning callback.
 
@@ -63,6 +63,7 @@ class Trainer(pl.Trainer):
             missing: What to do about ids that were never trained on. "ignore" keeps them out of later training.
             request_id: Your own ticket reference, for the certificate and the ledger.
             compare: Print and log the module's validation metrics before and after, if there is validation data.
+                By default, only if this call is given that data, or if the method reads the retained rows anyway.
 
         Returns:
             The certificate, the same on every rank. `certificate.verify(model)` passes.
@@ -86,6 +87,9 @@ class Trainer(pl.Trainer):
         sources = _sources(
             memory.sources or host.Sources.of(self), module, train_dataloaders, val_dataloaders, datamodule
         )
+        if compare is None:
+            given = val_dataloaders is not None or datamodule is not None
+            compare = given or isinstance(train_dataloaders, pl.LightningDataModule) or algorithm.needs.reads_retained
         arguments = Arguments(
             forget,
             sources,

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import textwrap
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -26,7 +26,7 @@ class Certificate(Statement):
     @property
     def digest(self) -> str:
         """A digest of every field, which the next certificate carries as `previous`."""
-        return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(vars(self), sort_keys=True).encode()).hexdigest()
 
     def renews(self, deletion: "Certificate") -> bool:
         """Whether it makes the very claim of that certificate, for later weights."""
@@ -37,7 +37,7 @@ class Certificate(Statement):
 
     def to_json(self) -> str:
         """The text that `save` writes."""
-        return json.dumps(asdict(self), indent=2, allow_nan=False) + "\n"
+        return json.dumps(vars(self), indent=2, allow_nan=False) + "\n"
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
@@ -52,7 +52,7 @@ class Certificate(Statement):
             lists = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
             certificate = cls(**fields | lists)
             check_types(vars(certificate))
-            certificate.to_json()  # NaN and infinity are not JSON, though Python reads them
+            json.dumps(fields, allow_nan=False)  # NaN and infinity are not JSON, though Python reads them
             return certificate
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise UnlearningError(f"This is not a whole certificate: {type(error).__name__}: {error}") from error
@@ -82,7 +82,7 @@ class Certificate(Statement):
             check_types(vars(self))
             check_forms(vars(self))
             check_claim(self)
-            self.to_json()
+            json.dumps(vars(self), allow_nan=False)
         except KeyError as error:
             raise UnlearningError(f"The certificate's parameters lack {error}.") from error
         except (ValueError, TypeError, ArithmeticError, RecursionError) as error:

@@ -136,7 +136,7 @@ def since_request(newest: Iterable[Row]) -> Iterator[Row]:
     """Rows of certificates, newest first, down to that of the latest request."""
     for row in newest:
         yield row
-        if not Issued.of(row).certificate.descends_from:
+        if '"descends_from"' not in row[1] or not Issued.of(row).certificate.descends_from:
             return
 
 

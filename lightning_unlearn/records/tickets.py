@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import secrets
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from lightning_unlearn.errors import UnlearningError
-from lightning_unlearn.records.files import MAX_ID_BYTES, now, write_once
+from lightning_unlearn.records.files import MAX_ID_BYTES, now, sync_folder, write_once
 
 FORMAT_VERSION = 1
 
@@ -52,10 +53,14 @@ def store(folder: Path, ticket: Ticket) -> Ticket:
     """Put a ticket on disk, and return it, or else the one that has its request id already."""
     fields = {"format_version": FORMAT_VERSION, **asdict(ticket)}
     try:
-        write_once(ticket.path(folder), json.dumps(fields | {"checksum": _checksum(fields)}).encode())
+        path, flag = ticket.path(folder), _flag(folder, ticket)
+        flag.parent.mkdir(parents=True, exist_ok=True)
+        os.close(os.open(flag, os.O_CREAT | os.O_RDONLY, 0o666))  # first, so that no ticket is ever without one
+        sync_folder(flag.parent)
+        write_once(path, json.dumps(fields | {"checksum": _checksum(fields)}).encode())
     except OSError as error:
         raise UnlearningError(f"The request was NOT queued. Cannot write in {folder}: {error.strerror}.") from error
-    return _read(ticket.path(folder))
+    return _read(path)
 
 
 def find(folder: Path, request_id: str) -> Ticket | None:
@@ -65,12 +70,36 @@ def find(folder: Path, request_id: str) -> Ticket | None:
 
 def stored(folder: Path) -> list[Ticket]:
     """Every ticket of a lineage, oldest first."""
+    return _read_all(path for path in _listing(folder / "queue") if path.suffix == ".json" and path.name[0] != ".")
+
+
+def flagged(folder: Path) -> list[Ticket]:
+    """Those that may be open, so that a request's cost does not grow with the ones that were served."""
+    paths = (folder / "queue" / f"{flag.name}.json" for flag in _listing(folder / "queue" / "open"))
+    return _read_all(filter(Path.exists, paths))
+
+
+def unflag(folder: Path, served: Iterable[Ticket]) -> None:
+    """Spare later requests the reading of these."""
+    for ticket in served:
+        with suppress(OSError):
+            _flag(folder, ticket).unlink()
+
+
+def _flag(folder: Path, ticket: Ticket) -> Path:
+    return folder / "queue" / "open" / ticket.path(folder).stem
+
+
+def _listing(folder: Path) -> list[Path]:
     try:
-        paths = [path for path in (folder / "queue").iterdir() if path.suffix == ".json" and path.name[0] != "."]
+        return list(folder.iterdir())
     except FileNotFoundError:
         return []
     except OSError as error:  # `glob` would take a folder that it may not read for an empty one
         raise UnlearningError(f"Cannot read the queue in {folder}: {error.strerror}.") from error
+
+
+def _read_all(paths: Iterable[Path]) -> list[Ticket]:
     return sorted(map(_read, paths), key=lambda ticket: (ticket.received, ticket.request_id))
 
 

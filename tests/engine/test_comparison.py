@@ -77,11 +77,13 @@ def test_the_fits_validation_is_used_without_forgotten_rows_and_cannot_fail_a_re
     trainer, model = trainer_for(method), CASES["Ridge"].model()
     trainer.fit(model, loader(people), loader(Subset(people, range(16))))
     people.erased.add(1)
-    trainer.unlearn(["p1"])
+    trainer.unlearn(["p40"])
+    assert method.metrics == {}  # a head's request reads no data unasked
+    trainer.unlearn(["p1"], compare=True)
     assert method.metrics.keys() == {"before", "after"}
     people.erased.add(5)
     with pytest.warns(match="validation failed"):
-        trainer.unlearn(["p2"]).verify(model)
+        trainer.unlearn(["p2"], compare=True).verify(model)
     assert method.metrics == {}
 
     class Data(L.LightningDataModule):

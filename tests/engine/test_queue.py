@@ -41,6 +41,7 @@ def test_one_run_serves_every_ticket_once():
         certificate = trainer.unlearn([])
     assert (certificate.num_forgotten, certificate.request_id, queue.open()) == (3, None, [])
     assert entries() == [("A", 2, "done", 1), ("B", 1, "done", 1), ("D", 1, "unmatched", None)]
+    assert not any(Path("lineage/queue/open").iterdir())
     _, fresh = fitted(lu.Ridge(ids="names"), CASES["Ridge"].model(), loader(People(set(range(48)) - {1, 2, 3})))
     assert same_bits(model, fresh)
 
