@@ -24,14 +24,14 @@ from lightning_unlearn.engine.attributes import Watch, record_attributes
 from lightning_unlearn.engine.checks import ranks_of
 from lightning_unlearn.engine.clean_checkpoint import keep_frozen
 from lightning_unlearn.engine.commit import finish
-from lightning_unlearn.engine.habits import Habits
 from lightning_unlearn.engine.descent import Descent
+from lightning_unlearn.engine.habits import Habits
 from lightning_unlearn.engine.leftovers import steers_by_metrics
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.method import Method, algorithm_of
 from lightning_unlearn.engine.needs import Loop
-from lightning_unlearn.engine.rehearsal import Rehearsal
 from lightning_unlearn.engine.queued import barred_ids
+from lightning_unlearn.engine.rehearsal import Rehearsal
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.engine.training_data import pooled, screen, takes_several, training_rows, validation_without
 from lightning_unlearn.errors import UnlearningError

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Self
 
 from lightning_unlearn import records
 from lightning_unlearn.errors import UnlearningError, printable
-from lightning_unlearn.records.claims import check_claim
 from lightning_unlearn.records.fields import check_forms, check_types, without_repeats
 from lightning_unlearn.records.files import atomic_write
 from lightning_unlearn.records.statement import FORMAT_VERSION, Statement
@@ -78,6 +77,8 @@ class Certificate(Statement):
         Raises:
             UnlearningError: on any mismatch.
         """
+        from lightning_unlearn.records.claims import check_claim  # with SciPy, for which the queue has no time
+
         try:
             check_types(vars(self))
             check_forms(vars(self))

@@ -8,7 +8,6 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from lightning_unlearn.accounting.claim import require
 from lightning_unlearn.errors import first_few
 from lightning_unlearn.records.statement import FORMAT_VERSION
 
@@ -70,13 +69,15 @@ def check_forms(fields: Mapping[str, Any]) -> None:
     """Digests, names and the date are such as were issued. The types have been checked."""
     check_rules(_FORMS, fields)
     digests = {fields[name] for name in ("request_digest", "model_digest", "previous")}
-    require(len(digests) == 3, "`request_digest`, `model_digest` and `previous` must all differ.")
+    if len(digests) < 3:
+        raise ValueError("`request_digest`, `model_digest` and `previous` must all differ.")
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """A JSON object. Of a repeated key, a person reads the first value and Python the last."""
     repeated = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
-    require(not repeated, f"It gives {first_few(repeated)} more than once.")
+    if repeated:
+        raise ValueError(f"It gives {first_few(repeated)} more than once.")
     return dict(pairs)
 
 

@@ -1,4 +1,4 @@
-"""A lineage's queue. NumPy and SciPy take longer to import than queueing may, so the ledger's modules come late."""
+"""A lineage's queue. The ledger's modules come late, since adding a ticket can do without their NumPy."""
 
 import os
 import sqlite3
