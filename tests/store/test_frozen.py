@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_unlearn import MergedShards, NoisyFinetune, Retrain, UnlearningError
+from lightning_unlearn import MergedShards, NoisyFinetune, PrivateTraining, Retrain, UnlearningError
 from lightning_unlearn.cli import main
 from lightning_unlearn.records.lineage import Lineage
 from lightning_unlearn.store import checkpoints
@@ -52,6 +52,7 @@ def pack():
         retrain,
         lambda: MergedShards(shards=1, slices=1, dirpath="lineage"),
         lambda: NoisyFinetune(epsilon=1.0, delta=1e-5, public=["base"], recovery_epochs=0, dirpath="lineage"),
+        lambda: PrivateTraining(epsilon=4.0, delta=1e-5, max_forget=2, dirpath="lineage"),
     ],
 )
 def test_the_base_is_stored_once_and_no_request_writes_it(make):
