@@ -1,6 +1,7 @@
-"""What SISA's stages cost, and what a request is expected to replay."""
+"""What the stages of sharded training cost, and what a request is expected to replay."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lightning_unlearn.errors import check_count
 
@@ -29,7 +30,20 @@ def expected_cost(shards: int, slices: int, ids: int = 1) -> float:
     >>> round(expected_cost(shards=8, slices=4), 5)
     0.09375
     """
+    replayed = _replayed(shards, slices, ids)
+    return float(np.average(replayed, weights=np.arange(1, slices + 1)))
+
+
+def expected_merged_cost(shards: int, slices: int, ids: int = 1) -> float:
+    """The same for `MergedShards`, whose stages are all of one length. For one id it is (P + 1)/(2PS).
+
+    >>> round(expected_merged_cost(shards=8, slices=4), 6)
+    0.078125
+    """
+    return float(_replayed(shards, slices, ids).mean())
+
+
+def _replayed(shards: int, slices: int, ids: int) -> NDArray[np.float64]:
+    """The chance of that for each of a shard's stages."""
     shards, slices, ids = check_count("shards", shards), check_count("slices", slices), check_count("ids", ids, least=0)
-    stages = np.arange(1, slices + 1)
-    replayed = 1 - (1 - stages / (shards * slices)) ** ids
-    return float(stages @ replayed / stages.sum())
+    return 1 - (1 - np.arange(1.0, slices + 1) / (shards * slices)) ** ids

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_unlearn.accounting.plans import Plan, Workload
+from lightning_unlearn.accounting.workload import Plan, Workload
 from lightning_unlearn.errors import UnlearningError
 
 _TITLES = {
