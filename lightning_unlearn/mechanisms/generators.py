@@ -21,12 +21,16 @@ from lightning_unlearn.store.state import digest
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-def held_generators(holders: Iterable[Any], closed: tuple[type, ...] = (), *, named: bool = True) -> list[Any]:
+def held_generators(
+    holders: Iterable[Any], closed: tuple[type, ...] = (), *, named: bool = True, nearby: bool = False
+) -> list[Any]:
     """The torch, NumPy and Python generators within reach of these objects, but not through the `closed` types.
 
-    With `named`, also those that the user's code among them names as global variables.
+    With `named`, also those that the user's code among them names as global variables. With `nearby`, also those in
+    their classes and at the top of their source files, a library's too.
     """
     found = list(reachable(with_submodules(holders), closed))
+    found += _nearby(found) if nearby else ()
     found += _named_globals(found, closed) if named else ()
     generators = {id(value): value for value in found if isinstance(value, _KINDS)}
     return [value for value in generators.values() if not isinstance(value, random.SystemRandom)]
@@ -69,6 +73,14 @@ def with_submodules(holders: Iterable[Any]) -> Iterator[Any]:
     """The objects in order, with each module's submodules after it."""
     for holder in holders:
         yield from holder.modules() if isinstance(holder, nn.Module) else (holder,)
+
+
+def _nearby(values: list[Any]) -> list[Any]:
+    kinds = dict.fromkeys(base for kind in dict.fromkeys(map(type, values)) for base in kind.__mro__)
+    files = (vars(sys.modules[kind.__module__]) for kind in kinds if kind.__module__ in sys.modules)
+    scopes = [*files, *(value.__globals__ for value in values if isinstance(value, FunctionType))]
+    distinct: Iterable[Any] = [*map(vars, kinds), *{id(scope): scope for scope in scopes}.values()]
+    return [value for scope in distinct for value in scope.values() if issubclass(type(value), _KINDS)]
 
 
 def _named_globals(values: list[Any], closed: tuple[type, ...]) -> list[Any]:

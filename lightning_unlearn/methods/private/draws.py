@@ -4,10 +4,8 @@ A row takes the numbers that follow those of the row before it. If they could be
 all the others' gradients, far beyond its own clip. So each batch draws from secret seeds, and leaves no state behind.
 """
 
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -16,9 +14,6 @@ from torch.utils.data import Dataset, Subset, get_worker_info
 
 from lightning_unlearn.mechanisms.generators import held_generators, reseed, reseeded
 from lightning_unlearn.mechanisms.seeding import seed_host, seeded
-from lightning_unlearn.store.objects import reachable
-
-_GENERATORS = ("Generator", "RandomState", "Random")
 
 
 class Draw(list[int]):
@@ -28,14 +23,8 @@ class Draw(list[int]):
 
 
 def generators_of(holders: Sequence[Any]) -> list[Any]:
-    """The generators that these objects hold, or find in their classes and at the top of their source files."""
-    found = list(reachable(holders, (Trainer,)))
-    kinds = dict.fromkeys(base for kind in dict.fromkeys(map(type, found)) for base in kind.__mro__)
-    files = (vars(sys.modules[kind.__module__]) for kind in kinds if kind.__module__ in sys.modules)
-    scopes = [*files, *(value.__globals__ for value in found if isinstance(value, FunctionType))]
-    distinct: Iterable[Any] = [*map(vars, kinds), *{id(scope): scope for scope in scopes}.values()]
-    shared = [value for scope in distinct for value in scope.values() if type(value).__name__ in _GENERATORS]
-    return held_generators([*holders, *shared], (Trainer,))
+    """Every generator that a step with these objects could draw from."""
+    return held_generators(holders, (Trainer,), nearby=True)
 
 
 @contextmanager
