@@ -1,6 +1,7 @@
 """The driver of the methods whose training is a chain of DP-SGD steps."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -66,6 +67,10 @@ class PrivateChain(Algorithm):
 
     def foresee(self, run: Run, chain: Chain, end: int) -> None:
         """A fit is about to take the chain to `end` steps, without those that were only charged."""
+
+    def request_checks(self, run: Run) -> list[Callable[[], object]]:
+        """What a request would check and a fit does not."""
+        return []
 
     def marked(self, chain: Chain, step: int) -> bool:
         """Whether to keep a snapshot at that step. The start and the end of a fit are always kept."""

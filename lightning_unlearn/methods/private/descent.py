@@ -1,8 +1,9 @@
 """The driver of private chains whose optimizer is the library's own, so that a request can take further steps."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from lightning.pytorch.utilities import rank_zero_warn
 from torch.nn.parameter import is_lazy
 
 from lightning_unlearn._lightning.descent import own_optimizer, run_steps
@@ -46,15 +47,14 @@ class DescentChain(PrivateChain):
         if not isinstance(optimizer, ProjectedDescent):
             raise UnlearningError(f"{self.name} steps by itself, but a callback has put in {type(optimizer).__name__}.")
         _configure(optimizer, run, chain)
-        try:
-            check_attributes(run, _shapes(run))
-        except UnlearningError as refusal:
-            rank_zero_warn(f"Unless training changes that attribute, a request will be refused. {refusal}")
+
+    def request_checks(self, run: Run) -> list[Callable[[], object]]:
+        return [partial(_check_no_copy, run)]
 
     def check_replay(self, run: Run) -> None:
         """Refuse a request whose steps could not be taken, or that would leave a copy of the old weights behind."""
         admit(self, run)
-        run.ranks.together(lambda: check_attributes(run, _shapes(run)))
+        run.ranks.together(partial(_check_no_copy, run))
         check_layers(run.model)
 
     def replay(self, run: Run, chain: Chain, retained: int, steps: int) -> None:
@@ -85,8 +85,9 @@ class DescentChain(PrivateChain):
         return epoch_steps(max(round(rate * len(rows)), 1), run.ranks.broadcast(rows.batch_size or 1) * run.ranks.size)
 
 
-def _shapes(run: Run) -> set[object]:
-    return {p.shape for p in run.model.parameters() if p.requires_grad and not is_lazy(p) and p.ndim > 1}
+def _check_no_copy(run: Run) -> None:
+    trained = [tensor for tensor in run.model.parameters() if tensor.requires_grad and not is_lazy(tensor)]
+    check_attributes(run, {tensor.shape for tensor in trained if tensor.ndim > 1})
 
 
 def _configure(optimizer: ProjectedDescent, run: Run, chain: Chain) -> ProjectedDescent:

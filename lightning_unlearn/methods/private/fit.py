@@ -1,6 +1,6 @@
 """A private chain's part in one `fit`: where it starts, and for how many steps it is charged."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -26,6 +26,7 @@ class Owner(Protocol):
     @property
     def name(self) -> str: ...
     def foresee(self, run: Run, chain: Chain, end: int) -> None: ...
+    def request_checks(self, run: Run) -> list[Callable[[], object]]: ...
     def worth_keeping(self, chain: Chain) -> list[Snapshot]: ...
 
 
@@ -74,6 +75,9 @@ class Fit(Training):
         run.ranks.broadcast_(tensor for tensor in named_tensors(run.model).values() if not is_lazy(tensor))
         run.ranks.together(walk.save)
         walk.join(trainer)
+
+    def request_checks(self, run: Run) -> list[Callable[[], object]]:
+        return self.method.request_checks(run)
 
     def end(self) -> None:
         walk, run, chain = self.walk, self.walk.run, self.walk.chain

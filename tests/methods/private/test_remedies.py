@@ -172,7 +172,7 @@ def test_a_rate_may_be_found_on_another_copy_of_the_model():
 def test_a_copy_of_the_weights_that_would_stop_a_replay_is_named_at_fit():
     model, trainer = Classifier(), trainer_for(Langevin(**BUDGET), max_epochs=1)
     model.first = model.net[0].weight.detach().clone()
-    with pytest.warns(UserWarning, match="a request will be refused.*`first`.*Set it to None"):
+    with pytest.warns(UserWarning, match="WOULD BE REFUSED.*`first`.*Set it to None"):
         trainer.fit(model, loader(30))
     model.first = None
     assert trainer.unlearn(range(30)).parameters["steps"] == 2
