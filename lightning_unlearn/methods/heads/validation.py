@@ -26,7 +26,8 @@ def chosen(system: System, labels: bool, pool: Executor) -> tuple[float, Solutio
     """A small λ whose estimated error is near the least, and the solution there."""
     spread = scatters(list(system.gram.panels)) * system.gram.scale / np.where(system.penalty, system.penalty, np.inf)
     # With fewer rows than weights the error is flat at a small λ, and would not show the way up.
-    share = 1 / 64 if labels and system.rows > system.unknowns else 1 / 4
+    crowding = system.unknowns / system.rows
+    share = max(crowding / 8, 1 / 64) if labels and crowding < 1 else 1 / 4
     weight_decay = float(f"{max(share * spread.sum() / system.rows, 1e-9):.2g}")
     solution = cholesky.solve(system.matrix(weight_decay), system.right, pool)
     slack, here = 1 + (_LABEL_SLACK if labels else _REAL_SLACK), len(_RATIOS) // 2
