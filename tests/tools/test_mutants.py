@@ -6,6 +6,7 @@ TOY = """
 from functools import cache
 
 LIMIT = 3
+UNIT = ["rows"][0]
 
 
 @cache
@@ -54,8 +55,10 @@ def test_it_lists_exactly_the_faults_that_tests_miss_and_goes_on_where_it_stoppe
         "+ count -= 2",
         "+ return count",
     ]
-    assert "toy/sums.py:19 unused: no test reaches it" in printed and "Killed 2 of 5" in printed
+    assert "toy/sums.py:20 unused: no test reaches it" in printed and "Killed 3 of 6" in printed
     assert printed.endswith("status 1\n") and Path("toy/sums.py").read_text() == TOY
-    assert "Killed 2 of 5" in mutants("--minutes=0")
+    assert "Killed 3 of 6" in mutants("--minutes=0")
     Path("tests/test_more.py").write_text("from toy.sums import within\ndef test_edge(): assert not within(4)")
-    assert "Killed 3 of 5" in mutants()
+    assert "Killed 4 of 6" in mutants("--tests", "tests/test_more.py")
+    Path("tests/test_more.py").unlink()
+    assert "Killed 3 of 6" in mutants()

@@ -1,6 +1,6 @@
 """Plant faults in the package, one at a time and in memory, and list those that no test notices.
 
-The exit status is 0 if every fault was tried and noticed, or is listed in equivalent.toml.
+The exit status is 0 if every fault was tried and noticed, or is listed in equivalent.toml, which lists no others.
 """
 
 import gc
@@ -26,6 +26,7 @@ WATCHED = (
     *(f"methods/heads/{name}.py" for name in ("solve[dr]*", "summ*", "objectives", "langevin_convex", "newton")),
     *(f"methods/heads/{name}.py" for name in ("descent_to_delete", "certified_removal")),
     *(f"methods/private/{name}.py" for name in ("private_gradient", "row_gradients", "poisson", "steps", "chain")),
+    "methods/private/descent.py",
     *(f"methods/sharded/{name}.py" for name in ("placement", "replay")),
 )
 
@@ -63,6 +64,7 @@ class Plugin:
         campaign = Campaign(session, self.options.package, self.sources, 60 * self.options.minutes)
         gc.freeze()  # or each fork's first collection copies all of torch
         if campaign.survey():
+            gc.freeze()  # and what the survey imported
             self.status = self._report(campaign, self.faults[: self.options.sample])
         else:
             print("The time ran out while finding what the tests reach. Run this again to go on.")
@@ -71,6 +73,11 @@ class Plugin:
     def _report(self, campaign: Campaign, faults: list[Fault]) -> int:
         listed = tomllib.loads(Path(__file__).with_name("equivalent.toml").read_text("utf-8"))["fault"]
         equivalent = {(entry["file"], diff) for entry in listed for diff in entry["diffs"]}
+        plantable = {(fault.source.path.as_posix(), fault.diff) for fault in self.faults}
+        files = {file for file, _ in plantable}
+        stale = sorted(entry for entry in equivalent - plantable if entry[0] in files)
+        for file, diff in stale:
+            print(f"{file}: equivalent.toml lists a fault that is no longer there\n{diff}")
         counts, survivors, started = Counter[str](), [], cpu_seconds()
         for fault in faults:
             if (fault.source.path.as_posix(), fault.diff) in equivalent:
@@ -91,7 +98,7 @@ class Plugin:
             f"{len(self.faults):,} in these files.\nCPU time: {started:,.0f} s to prepare, and "
             f"{cpu_seconds() - started:,.0f} s for the faults."
         )
-        return int(bool(survivors or counts["left"]))
+        return int(bool(survivors or stale or counts["left"]))
 
 
 def main() -> int:
@@ -99,7 +106,8 @@ def main() -> int:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # nor does CUDA's own check for a device
     plugin = Plugin(parse())
     with tempfile.TemporaryDirectory() as scratch:
-        pytest.main([*plugin.options.tests, "-qqs", "--tb=line", f"--basetemp={scratch}/tests"], plugins=[plugin])
+        flags = ["-qqs", "--tb=line", "--assert=plain", f"--basetemp={scratch}/tests"]
+        pytest.main([*plugin.options.tests, *flags], plugins=[plugin])
     return plugin.status
 
 

@@ -3,10 +3,13 @@
 import hashlib
 import importlib
 import pkgutil
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -67,7 +70,10 @@ class Campaign:
                 if len(found) < len(items):
                     raise RuntimeError(f"{items[len(found)].nodeid} ends its process, even without a fault.")
                 self.cache.set(key, found)
-            for name, outcomes, seconds, numbers in found:
+            for name, outcomes, seconds, numbers, modules in found:
+                for module in modules:  # once here, and not in each fork
+                    with suppress(ImportError):  # a test may have written it
+                        importlib.import_module(module)
                 if "failed" in outcomes:
                     print(f"Left out, since it fails without a fault: {name}")
                     continue
@@ -80,8 +86,12 @@ class Campaign:
     def _reach(self, items: list[pytest.Item], marks: dict[Any, int]) -> Iterator[Any]:
         reached = self.planter.watch(self.sources, marks)
         self.planter.clear_caches()
+        known = set(sys.modules)
         for item, outcomes, seconds in self.runner.run(items):
-            yield item.nodeid, sorted(outcomes), seconds, [number for number, byte in enumerate(reached[:]) if byte]
+            numbers = [number for number, byte in enumerate(reached[:]) if byte]
+            imported = [name for name in sys.modules if name not in known]
+            known.update(imported)
+            yield item.nodeid, sorted(outcomes), seconds, numbers, imported
             reached[:] = bytes(len(marks))
             self.planter.clear_caches()
 
@@ -89,7 +99,7 @@ class Campaign:
         """Try the tests that reach a fault, for `patience` seconds of their usual time. `None` if out of budget."""
         key, source = f"mutants/verdict/{fault.key}", fault.source
         verdict = Verdict(**self.cache.get(key, {}))
-        if verdict.killer not in self.seconds:
+        if not self._stands(verdict.killer):
             verdict.killer = None
             order = sorted(self._reaching(fault), key=lambda name: (self._cost(name, fault), name))
             done = {name for name in order if self._stamp(name) in verdict.passed}
@@ -107,6 +117,13 @@ class Campaign:
             self.kills[source][verdict.killer] += 1
         return verdict
 
+    def _stands(self, killer: str | None) -> bool:
+        """Whether a kill still counts: its test passes without the fault, or is in a file that this run left out."""
+        if killer is None or killer in self.items:
+            return killer in self.seconds
+        path = Path(killer.partition("::")[0]).absolute()
+        return path.exists() and path not in self.texts
+
     def _reaching(self, fault: Fault) -> set[str]:
         if fault.statement not in fault.source.tree.body:
             return self.reaching[fault.statement]
@@ -121,7 +138,8 @@ class Campaign:
         return (self.seconds[name] + 0.01) / (1 + chance + 10 * (source.path.stem in self.items[name].path.stem))
 
     def _try(self, fault: Fault, names: list[str]) -> Iterator[str]:
-        self.planter.plant(fault)
+        if not self.planter.plant(fault):
+            return
         self.planter.clear_caches()
         usual = [self.seconds[name] for name in names]
         for item, outcomes, _ in self.runner.run([self.items[name] for name in names], usual):

@@ -29,19 +29,25 @@ class Planter:
         for function in self.caches:
             function.cache_clear()
 
-    def plant(self, fault: Fault) -> None:
-        """Put one fault in place."""
+    def plant(self, fault: Fault) -> bool:
+        """Put one fault in place. False if its file could then not be imported."""
         _rewrite(fault.source.tree, lambda node: [fault.new] if node is fault.old else [node])
         if fault.statement not in fault.source.tree.body:
-            return self._reload(fault.source)
+            self._reload(fault.source)
+            return True
         filename = str(fault.source.path.resolve())
         (home,) = {id(module): vars(module) for module in self.modules if module.__file__ == filename}.values()
         old = home[fault.place]
         tests = [module for name, module in sys.modules.items() if name.startswith("tests.")]
         users = [vars(module) for module in (*self.modules, *tests) if vars(module).get(fault.place) is old]
-        exec(compile(ast.fix_missing_locations(ast.Module([fault.statement], [])), filename, "exec"), home)
+        code = compile(ast.fix_missing_locations(ast.Module([fault.statement], [])), filename, "exec")
+        try:
+            exec(code, home)
+        except Exception:
+            return False
         for names in users:
             names[fault.place] = home[fault.place]
+        return True
 
     def watch(self, sources: Sequence[Source], marks: dict[ast.stmt, int]) -> mmap.mmap:
         """Make each of these statements set its byte when it runs. Unlike tracing, that is free for all other code."""

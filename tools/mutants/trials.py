@@ -54,6 +54,13 @@ class Runner:
     def __init__(self) -> None:
         self.outcomes: set[str] = set()
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> pytest.TestReport | None:
+        """Report a failure without its traceback, whose text takes longer than most tests."""
+        if call.excinfo is None or call.excinfo.errisinstance(pytest.skip.Exception):
+            return None
+        return pytest.TestReport(item.nodeid, item.location, {}, "failed", "", call.when)
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.outcomes.add(report.outcome)
 
