@@ -1,17 +1,17 @@
 """Guards between a method's work and its certificate, which no ordinary request meets."""
 
-from dataclasses import replace
+import io
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
-from lightning_unlearn import Ferrari, NoisyFinetune, Retrain, UnlearningCallback, UnlearningError
-from lightning_unlearn.engine.run import Outcome
+from lightning_unlearn import NoisyFinetune, Retrain, UnlearningError
 from lightning_unlearn.mechanisms.noise import GaussianNoise
 from lightning_unlearn.methods.anchored.noisy_descent import NoisyDescent, check_resolution
-from tests.support import FEATURES, Net, People, fitted, loader, trainer_for
+from tests.support import Net, fitted
 
 
 class Meddling(Net):
@@ -35,6 +35,8 @@ class Meddling(Net):
     def on_train_batch_end(self, *_):
         self.spare.weight.data.zero_()
 
+    on_train_end = on_fit_end = on_train_batch_end
+
 
 def bare(steps, **options):
     return NoisyFinetune(epsilon=1.0, delta=1e-5, anchor="zero", recovery_epochs=0, steps=steps, **options)
@@ -53,7 +55,7 @@ def test_buffers_keep_nothing_of_the_earlier_iterates():
         trainer, model = fitted(bare(steps), Meddling(buffer=True))
         trainer.unlearn([1])
         counts.append(model.calls.item())
-    assert counts[0] == counts[1]
+    assert counts == [6, 6]  # one pass over the retained rows
 
 
 @pytest.mark.parametrize("method", [partial(bare, 2), Retrain], ids=["NoisyFinetune", "Retrain"])
@@ -76,7 +78,7 @@ def test_a_request_that_writes_to_a_public_tensor_is_not_certified(method):
 def test_one_bad_tensor_of_the_anchor_or_one_narrow_type_is_enough_to_refuse():
     settings = {"model_clip": 1.0, "grad_clip": 1.0, "lr": 0.1, "weight_decay": 0.0, "noise_scale": 1e-9, "steps": 1}
     with pytest.raises(UnlearningError, match="NaN or infinite"):
-        check_resolution([torch.zeros(2), torch.tensor([torch.nan])], **settings)
+        check_resolution([torch.zeros(2), torch.tensor([0, torch.nan])], **settings)
     check_resolution([torch.zeros(2).double()], **settings)
     with pytest.raises(UnlearningError, match="rounding would eat"):
         check_resolution([torch.zeros(2).double(), torch.zeros(2)], **settings)
@@ -93,48 +95,82 @@ def descent(parameters, anchor):
     return NoisyDescent(parameters, anchor, key=bytes(32), **settings)
 
 
-def test_integer_parameters_are_refused():
+def test_one_integer_parameter_or_one_that_is_its_own_anchor_is_refused():
     with pytest.raises(ValueError, match="Integer parameters"):
-        descent([torch.zeros(3, dtype=torch.int64)], [torch.zeros(3, dtype=torch.int64)])
+        descent([torch.zeros(3), torch.zeros(3, dtype=torch.int64)], [torch.zeros(3), torch.zeros(3)])
+    with pytest.raises(ValueError, match="shares memory"):
+        descent([torch.zeros(3), shared := torch.zeros(3)], [torch.zeros(3), shared])
 
 
-def test_ranks_that_end_with_different_weights_get_no_certificate():
-    class Uneven(UnlearningCallback):
-        def forget(self, run, plan):
-            nn.init.constant_(run.model.layers[0].bias, run.ranks.rank)
-            return Outcome(parameters={"bound": "exact"}, reference="A model that took no step.")
+def test_weights_on_a_device_without_float64_get_the_same_step():
+    class Elsewhere(nn.Parameter):
+        device = torch.device("mps")
 
-    trainer, _ = fitted(Uneven(), strategy="ddp_fork", devices=2, max_epochs=1)
-    with pytest.raises(UnlearningError, match="different weights"):
-        trainer.unlearn([1], train_dataloaders=loader())
-
-
-@pytest.mark.parametrize(("ids", "message"), [([], "request is empty"), (range(48), "leave no rows")])
-def test_a_request_of_no_row_or_of_every_row_is_refused(ids, message):
-    with pytest.raises(UnlearningError, match=message):
-        fitted(Retrain())[0].unlearn(ids)
+    weights = [kind(torch.arange(3.0)) for kind in (nn.Parameter, Elsewhere)]
+    for weight in weights:
+        descent([weight], [torch.ones(3)]).step()
+    assert weights[0].tolist() == weights[1].tolist()
 
 
-def test_a_repeated_request_is_not_answered_by_a_record_about_a_feature():
-    trainer, model = fitted(Retrain(dirpath="lineage"))
+def test_infinite_weights_count_as_the_anchor_and_float64_weights_get_float64_noise():
+    weight = nn.Parameter(torch.tensor([torch.inf, 0.5], dtype=torch.float64))
+    run = descent([weight], [torch.zeros(2)])
+    assert weight.tolist() == [0, 0.5]
+    run.step()
+    assert (weight != weight.float()).all()
+
+
+@pytest.mark.parametrize(("decay", "memory"), [(0.0, 1e6), (1e-3, 2e3), (3.999, 2e3), (4.0, 1e6), (2.0, 1)])
+def test_noise_must_span_64_spacings_of_the_largest_weight_that_can_build_up(decay, memory):
+    def check(**changes):
+        check_resolution([torch.zeros(1)], **settings | changes)
+
+    settings = {"model_clip": 3.0, "grad_clip": 0.01, "lr": 0.5, "weight_decay": decay, "steps": 10**6}
+    spacings = 64 * 2.0**-23
+    least = spacings * (3 + 0.005 * memory) / (1 - 6 * spacings * memory**0.5)
+    check(noise_scale=least * (1 + 1e-6))
+    with pytest.raises(UnlearningError, match="rounding would eat"):
+        check(noise_scale=least * (1 - 1e-6))
+    most = torch.finfo(torch.float32).max / (24 * memory**0.5)
+    check(noise_scale=most * 0.99)
+    with pytest.raises(UnlearningError, match="overflows"):
+        check(noise_scale=most * 1.01)
+
+
+class Noting(Net):
+    """Keeps a figure of each iterate, in two kinds of place."""
+
+    def __init__(self):
+        super().__init__(2)
+        self.words, self.noting = nn.Embedding(3, 2, padding_idx=1), False
+        self.helper, self.file = SimpleNamespace(figure=0.0, file=object()), io.StringIO()
+
+    def forward(self, inputs):
+        if self.noting:
+            self.helper.figure = self.layers[0].bias.sum().item()
+            self.file = io.StringIO(str(self.helper.figure))
+        if self.noting == "for good":
+            self.helper.file = None
+        return super().forward(inputs)
+
+
+def test_attributes_keep_nothing_of_the_iterates_and_padding_gets_no_noise():
+    trainer, model = fitted(bare(2), Noting(), max_steps=1)
+    model.noting = True
     trainer.unlearn([1])
-    ferrari = Ferrari(mask=[1] + [0] * (FEATURES - 1), dirpath="lineage")
-    trainer_for(ferrari).unlearn(loader(People(range(60, 68))), model=model)
-    with pytest.raises(UnlearningError, match="says nothing about rows"):
-        trainer_for(Retrain(dirpath="lineage")).unlearn([1], model=model, train_dataloaders=loader())
+    assert (model.helper.figure, model.file.getvalue()) == (0.0, "")
+    assert model.words.weight.ne(0).sum(dim=1).tolist() == [2, 0, 2]
+    model.noting = "for good"
+    with pytest.raises(UnlearningError, match="wrote to 'helper'"):
+        trainer.unlearn([2])
 
 
-def test_steps_that_cost_more_than_the_promised_epsilon_get_no_certificate():
-    class Understating(NoisyFinetune):
-        def forget(self, run, plan):
-            return replace(super().forget(run, plan), epsilon=0.9)
-
-    with pytest.raises(UnlearningError, match="The run supports"):
-        fitted(Understating(epsilon=1.0, delta=1e-5))[0].unlearn([1])
-
-
-def test_an_adopted_models_positions_are_held_to_their_rows():
-    trainer_for(Retrain(dirpath="lineage")).unlearn([1], model=(model := Net()), train_dataloaders=loader())
-    reordered = loader(People(reversed(range(48))))
-    with pytest.raises(UnlearningError, match="other rows there"):
-        trainer_for(Retrain(dirpath="lineage")).unlearn([2], model=model, train_dataloaders=reordered)
+def test_exactly_the_certified_steps_are_taken(monkeypatch):
+    trainer, _ = fitted(bare(3), Net(2), max_steps=1, accumulate_grad_batches=2)
+    sizes, training_step, step = [], Net.training_step, NoisyDescent.step
+    monkeypatch.setattr(Net, "training_step", lambda *given: sizes.append(len(given[1][0])) or training_step(*given))
+    trainer.unlearn([1])
+    assert sizes == [8] * 6
+    monkeypatch.setattr(NoisyDescent, "step", lambda self: step(self) if self.steps < 2 else None)
+    with pytest.raises(UnlearningError, match="Only 2 of 3"):
+        trainer.unlearn([2])

@@ -25,8 +25,7 @@ WATCHED = (
     *("accounting/**/*.py", "mechanisms/*.py", "records/*.py", "engine/*.py", "methods/anchored/noisy_*.py"),
     *(f"methods/heads/{name}.py" for name in ("solve[dr]*", "summ*", "objectives", "langevin_convex", "newton")),
     *(f"methods/heads/{name}.py" for name in ("descent_to_delete", "certified_removal")),
-    *(f"methods/private/{name}.py" for name in ("private_gradient", "row_gradients", "poisson", "steps", "chain")),
-    "methods/private/descent.py",
+    *(f"methods/private/{name}.py" for name in ("*_gradient*", "poisson", "steps", "chain", "descent")),
     *(f"methods/sharded/{name}.py" for name in ("placement", "replay")),
 )
 

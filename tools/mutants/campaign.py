@@ -118,11 +118,11 @@ class Campaign:
         return verdict
 
     def _stands(self, killer: str | None) -> bool:
-        """Whether a kill still counts: its test passes without the fault, or is in a file that this run left out."""
+        """Whether a kill still counts: its test passes without the fault, or this run left it out."""
         if killer is None or killer in self.items:
             return killer in self.seconds
-        path = Path(killer.partition("::")[0]).absolute()
-        return path.exists() and path not in self.texts
+        file, *_, name = killer.partition("[")[0].split("::")
+        return Path(file).exists() and f"def {name.rpartition('.')[2]}(" in Path(file).read_text("utf-8")
 
     def _reaching(self, fault: Fault) -> set[str]:
         if fault.statement not in fault.source.tree.body:
