@@ -71,12 +71,12 @@ def loader(dataset=None, **options):
     return DataLoader(People() if dataset is None else dataset, **{"batch_size": 8} | options)
 
 
-def trainer_for(*callbacks, **flags):
+def trainer_for(*callbacks, namespace=L.pytorch, **flags):
     """A stock Trainer, quiet unless told otherwise."""
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
-    saves = any(isinstance(callback, L.pytorch.callbacks.Checkpoint) for callback in callbacks)
+    saves = any(isinstance(callback, namespace.callbacks.Checkpoint) for callback in callbacks)
     defaults = {"max_epochs": 2, "accelerator": "cpu", "enable_checkpointing": saves}
-    return L.Trainer(callbacks=list(callbacks), **quiet | defaults | flags)
+    return namespace.Trainer(callbacks=list(callbacks), **quiet | defaults | flags)
 
 
 def fitted(method, model=None, data=None, *callbacks, **flags):
@@ -131,7 +131,8 @@ def in_child(function, *args):
 
 def python(*args, **options):
     """Run a new interpreter that can import the tests, and return what it prints."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])  # which may hold other releases of the libraries
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"}
     command = [sys.executable, *map(str, args)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, **options)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]

@@ -14,17 +14,18 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch import callbacks as known
-from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.trainer.states import RunningStage
 
 from lightning_unlearn._lightning.fit_loop import drop_loaders
 from lightning_unlearn._lightning.loss_scale import reset_loss_scale
+from lightning_unlearn._namespaces import PACKAGES, either, from_lightning
 from lightning_unlearn.store.attributes import ELSEWHERE
 from lightning_unlearn.store.objects import fields_of, is_plain, reachable
 
 # These belong to the user's call of `fit`, and not to training itself.
-_ONE_OFF = (known.BatchSizeFinder, known.LearningRateFinder, known.ModelSummary, known.BasePredictionWriter)
-_LIBRARIES = ("lightning.", "lightning_unlearn.", "fsspec.", "rich.")  # their objects hold no figures of a callback's
+_ONE_OFF = either(known.BatchSizeFinder, known.LearningRateFinder, known.ModelSummary, known.BasePredictionWriter)
+# Their objects hold no figures of a callback's.
+_LIBRARIES = tuple(f"{package}." for package in (*PACKAGES, "lightning_unlearn", "fsspec", "rich"))
 _DEPTH = 6  # of containers within containers, which may also hold themselves
 
 
@@ -36,26 +37,34 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
 
 def is_lightnings(callback: Callback) -> bool:
     """Whether it is one of Lightning's own, whose state is known."""
-    return type(callback).__module__.startswith("lightning.") and not isinstance(callback, known.LambdaCallback)
+    return from_lightning(type(callback)) and not isinstance(callback, either(known.LambdaCallback))
+
+
+def has_stopped(stopper: known.EarlyStopping) -> bool:
+    """Whether it ended the fit. Before 2.6, a stop in the first epoch leaves no trace."""
+    reason = getattr(stopper, "stopping_reason", None)
+    return stopper.stopped_epoch > 0 if reason is None else reason.name != "NOT_STOPPED"
 
 
 def _unused_state(callback: Callback) -> dict[str, Any]:
-    if isinstance(callback, known.ModelCheckpoint):
+    if isinstance(callback, either(known.ModelCheckpoint)):
         paths = ("best_model_path", "kth_best_model_path", "last_model_path", "_last_checkpoint_saved")
         return dict.fromkeys(paths, "") | {
             **dict.fromkeys(("current_score", "best_model_score", "_last_time_checked")),
             **{"best_k_models": {}, "kth_value": _worst(callback.mode), "_last_global_step_saved": 0},
         }
-    if isinstance(callback, known.EarlyStopping):
-        reason = {"stopping_reason": EarlyStoppingReason.NOT_STOPPED, "stopping_reason_message": None}
-        return {"wait_count": 0, "stopped_epoch": 0, "best_score": _worst(callback.mode), **reason}
-    if isinstance(callback, known.WeightAveraging):
+    if isinstance(callback, either(known.EarlyStopping)):
+        state = {"wait_count": 0, "stopped_epoch": 0, "best_score": _worst(callback.mode)}
+        if hasattr(callback, "stopping_reason"):  # since 2.6
+            state |= {"stopping_reason": type(callback.stopping_reason).NOT_STOPPED, "stopping_reason_message": None}
+        return state
+    if isinstance(callback, either("WeightAveraging")):
         return {"_average_model": None, "_latest_update_step": 0, "_latest_update_epoch": -1}
-    if isinstance(callback, known.StochasticWeightAveraging):
+    if isinstance(callback, either(known.StochasticWeightAveraging)):
         return dict.fromkeys(("n_averaged", "_average_model", "_swa_scheduler", "_scheduler_state")) | {
             **{"_initialized": False, "_init_n_averaged": 0, "_latest_update_epoch": -1, "momenta": {}}
         }
-    if isinstance(callback, known.Timer):
+    if isinstance(callback, either(known.Timer)):
         return {"_start_time": dict.fromkeys(RunningStage), "_end_time": dict.fromkeys(RunningStage), "_offset": 0}
     return {}
 
@@ -112,7 +121,7 @@ def reset_copies(
 def _held_by(trainer: Trainer) -> set[int]:
     model = trainer.lightning_module
     holders = [*(model.modules() if model else ()), trainer.fit_loop._data_source.instance]
-    return set(map(id, reachable(holders, (Trainer, Callback))))
+    return set(map(id, reachable(holders, (either(Trainer, Callback),))))
 
 
 def _holds_figures(value: object) -> bool:
@@ -131,10 +140,11 @@ def training_copies(
     copies = []
     earlier = {id(callback): unused for callback, unused in pristine}
     for number, twin in enumerate(reset_copies([unused for _, unused in pristine], earlier, trainer)):
-        if isinstance(twin, known.ModelCheckpoint):
+        if isinstance(twin, either(known.ModelCheckpoint)):
             twin.dirpath = str(root / f"checkpoints-{number}")
-        if isinstance(twin, known.ModelCheckpoint) or not isinstance(twin, (*_ONE_OFF, known.Checkpoint)):
-            copies.append(twin)
+        elif isinstance(twin, (_ONE_OFF, either(known.Checkpoint))):
+            continue
+        copies.append(twin)
     return copies
 
 
@@ -149,9 +159,9 @@ def forget_old_model(trainer: Trainer, clean: Path) -> None:
         loop._results.clear()
     drop_loaders(trainer)
     for callback in callbacks_of(trainer):
-        if not isinstance(callback, known.Timer):
+        if not isinstance(callback, either(known.Timer)):
             vars(callback).update(_unused_state(callback))
-        if isinstance(callback, known.ModelCheckpoint):
+        if isinstance(callback, either(known.ModelCheckpoint)):
             callback.best_model_path = callback.last_model_path = str(clean)
             vars(callback)["_find_last_checkpoints"] = partial(_latest, callback)
 

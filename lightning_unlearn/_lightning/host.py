@@ -17,12 +17,14 @@ from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSourc
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from lightning.pytorch.utilities.compile import _maybe_unwrap_optimized
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils._pytree import tree_leaves, tree_map
 
+from lightning_unlearn._lightning.bases import overrides
 from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn._lightning.loader_patches import unpatched_on_error
 from lightning_unlearn._lightning.shadows import shadowed
+from lightning_unlearn._lightning.trainers import loading_options
+from lightning_unlearn._namespaces import PACKAGES, either, like
 
 
 @dataclass
@@ -44,7 +46,7 @@ class Sources:
         """What the Trainer is attached to now."""
         loop = trainer.fit_loop
         train, val = loop._data_source.instance, loop.epoch_loop.val_loop._data_source.instance
-        return cls(train, val, train if isinstance(train, LightningDataModule) else None)
+        return cls(train, val, train if isinstance(train, either(LightningDataModule)) else None)
 
     def train_loader(self) -> Any:
         """The user's training data, or `None`."""
@@ -58,45 +60,45 @@ class Sources:
 
 
 def _build(instance: Any, hook: str) -> Any:
-    source = _DataLoaderSource(instance, hook)
+    source = like(instance, _DataLoaderSource)(instance, hook)
     with unpatched_on_error():
         return _request_dataloader(source) if instance is not None and source.is_defined() else None
 
 
 def map_loaders(function: Callable[[Any], Any], loaders: Any) -> Any:
     """Apply a function to each loader in anything that Lightning takes as data."""
-    if isinstance(loaders, CombinedLoader):
-        return CombinedLoader(tree_map(function, loaders.iterables), loaders._mode)
+    if isinstance(loaders, either(CombinedLoader)):
+        return like(loaders, CombinedLoader)(tree_map(function, loaders.iterables), loaders._mode)
     return tree_map(function, loaders)
 
 
 def loaders_in(loaders: Any) -> list[Any]:
     """Those that `map_loaders` would visit."""
-    return loaders.flattened if isinstance(loaders, CombinedLoader) else tree_leaves(loaders)
+    return loaders.flattened if isinstance(loaders, either(CombinedLoader)) else tree_leaves(loaders)
 
 
 def epoch_length(loaders: Any) -> int:
     """The number of batches that Lightning takes from sized training data."""
-    shortest = isinstance(loaders, CombinedLoader) and loaders._mode == "min_size"
+    shortest = isinstance(loaders, either(CombinedLoader)) and loaders._mode == "min_size"
     return (min if shortest else max)(map(len, loaders_in(loaders)))
 
 
 def unwrap(model: object) -> LightningModule:
     """The LightningModule itself, if `model` is a compiled one."""
-    return _maybe_unwrap_optimized(model)
+    return like(getattr(model, "_orig_mod", model), _maybe_unwrap_optimized)(model)
 
 
 def has_comm_hook(trainer: Trainer) -> bool:
     """Whether DDP would hand the gradients to a communication hook."""
     strategy = trainer.strategy
-    return isinstance(strategy, DDPStrategy) and bool(strategy._ddp_comm_hook or strategy._ddp_comm_state)
+    return isinstance(strategy, either(DDPStrategy)) and bool(strategy._ddp_comm_hook or strategy._ddp_comm_state)
 
 
 def has_budget(trainer: Trainer) -> bool:
     """Whether the user limited training, by epochs, steps or time."""
     # `fit` writes its fallback of 1000 epochs into the Trainer. Only its identity tells it from a user's 1000.
     fallback = trainer.max_epochs == 1000 and any(
-        trainer.max_epochs is c for c in _parse_loop_limits.__code__.co_consts
+        trainer.max_epochs is c for c in like(trainer, _parse_loop_limits).__code__.co_consts
     )
     timed = any(getattr(callback, "_duration", None) for callback in callbacks_of(trainer))
     return timed or trainer.max_steps != -1 or not (trainer.max_epochs in (None, -1) or fallback)
@@ -114,7 +116,7 @@ def logged_steps(trainer: Trainer) -> int:
 
 def spawns(trainer: Trainer) -> bool:
     """Whether the work happens in new processes, while the caller waits."""
-    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+    return isinstance(trainer.strategy.launcher, either(_MultiProcessingLauncher))
 
 
 def launch(trainer: Trainer, function: Callable[..., Any], *args: Any) -> Any:
@@ -132,12 +134,12 @@ def launch(trainer: Trainer, function: Callable[..., Any], *args: Any) -> Any:
 def last_trainer(model: LightningModule) -> Trainer | None:
     """The Trainer that last ran this model, unless it has gone on to another."""
     trainer = model._trainer
-    return trainer if isinstance(trainer, Trainer) and trainer.lightning_module is model else None
+    return trainer if isinstance(trainer, either(Trainer)) and trainer.lightning_module is model else None
 
 
 def has_run(model: LightningModule) -> bool:
     """Whether a Trainer or a checkpoint may have left something in its plain attributes."""
-    own = type(model).on_load_checkpoint.__module__.startswith(("lightning.", "lightning_unlearn."))
+    own = type(model).on_load_checkpoint.__module__.partition(".")[0] in (*PACKAGES, "lightning_unlearn")
     return model._trainer is not None or not own
 
 
@@ -174,8 +176,8 @@ def staged(trainer: Trainer, model: LightningModule, sources: Sources, *, with_d
     trainer._data_connector.attach_datamodule(model, sources.datamodule)
     trainer.fit_loop._data_source.instance = sources.train
     due = {
-        "model": sources.model is not model or is_overridden("teardown", model),
-        "data": datamodule is not None and (sources.built is None or is_overridden("teardown", datamodule)),
+        "model": sources.model is not model or overrides("teardown", model),
+        "data": datamodule is not None and (sources.built is None or overrides("teardown", datamodule)),
     }
     with ExitStack() as stack:
         stack.enter_context(shadowed(trainer.state, fn=TrainerFn.FITTING))
@@ -190,7 +192,7 @@ def staged(trainer: Trainer, model: LightningModule, sources: Sources, *, with_d
             if due["model"]:
                 call._call_lightning_module_hook(trainer, "setup", stage=TrainerFn.FITTING)
                 stack.callback(call._call_lightning_module_hook, trainer, "teardown", stage=TrainerFn.FITTING)
-                call._call_configure_model(trainer)
+                like(trainer, call._call_configure_model)(trainer)
         if due["data"] or (due["model"] and sources.train is model):
             sources.built = sources.built_val = None
         sources.model = model
@@ -207,7 +209,7 @@ def restore_checkpoint(trainer: Trainer, path: str, weights_only: bool | None) -
     """Load a checkpoint into the model and the DataModule, and into nothing else."""
     connector = trainer._checkpoint_connector
     with shadowed(connector, _loaded_checkpoint={}, _ckpt_path=None):
-        connector.resume_start(path, weights_only=weights_only)
+        connector.resume_start(path, **loading_options(trainer, weights_only))
         connector.restore_model()
         connector.restore_datamodule()
         return connector._loaded_checkpoint

@@ -7,6 +7,7 @@ from typing import Any, Self
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 
+from lightning_unlearn._namespaces import either, like
 from lightning_unlearn.errors import UnlearningError
 
 Gather = Callable[[Any], list[Any]]
@@ -14,9 +15,9 @@ Gather = Callable[[Any], list[Any]]
 
 def in_step(loaders: Any, gather: Gather) -> Any:
     """Anything that Lightning takes as training data, with epochs as long as the longest rank's."""
-    if type(loaders) is CombinedLoader:
+    if type(loaders) is like(loaders, CombinedLoader):
         return _InStep(loaders.iterables, loaders._mode, gather)
-    return loaders if isinstance(loaders, CombinedLoader) else _InStep(loaders, "max_size_cycle", gather)
+    return loaders if isinstance(loaders, either(CombinedLoader)) else _InStep(loaders, "max_size_cycle", gather)
 
 
 class _InStep(CombinedLoader):

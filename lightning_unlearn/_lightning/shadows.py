@@ -7,6 +7,8 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule
 
+from lightning_unlearn._lightning.bases import defaults_of
+
 
 @contextmanager
 def shadowed(target: object, /, **values: Any) -> Iterator[None]:
@@ -24,7 +26,7 @@ def shadowed(target: object, /, **values: Any) -> Iterator[None]:
 
 def without_hooks(target: LightningModule | LightningDataModule, *names: str) -> AbstractContextManager[None]:
     """Put Lightning's own defaults in place of the user's hooks, so that they count as not overridden."""
-    base = LightningModule if isinstance(target, LightningModule) else LightningDataModule
+    base = defaults_of(target)
     return shadowed(target, **{name: MethodType(getattr(base, name), target) for name in names})
 
 

@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 
 from lightning_unlearn._lightning.callbacks import callbacks_of
+from lightning_unlearn._namespaces import either
 
 RATE, BATCH_SIZE = "LearningRateFinder", "BatchSizeFinder"
 _RATE_SETTINGS = ("min_lr", "max_lr", "num_training_steps", "mode", "early_stop_threshold", "update_attr", "attr_name")
@@ -19,9 +20,9 @@ def finders_of(trainer: Trainer, model: LightningModule) -> dict[str, dict[str, 
     """The settings of each kind of finder that is on this Trainer, or has run on this model."""
     found = dict(_SEEN.get(model, {}))
     for callback in callbacks_of(trainer):
-        if isinstance(callback, LearningRateFinder):
+        if isinstance(callback, either(LearningRateFinder)):
             found[RATE] = {name: getattr(callback, f"_{name}") for name in _RATE_SETTINGS}
-        elif isinstance(callback, BatchSizeFinder):
+        elif isinstance(callback, either(BatchSizeFinder)):
             found[BATCH_SIZE] = {}
     return found
 

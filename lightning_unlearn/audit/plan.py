@@ -12,6 +12,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from lightning_unlearn._lightning.inner import quiet
+from lightning_unlearn._namespaces import either
 from lightning_unlearn.audit import games, noise
 from lightning_unlearn.audit.comparison import compare
 from lightning_unlearn.audit.report import Report
@@ -144,7 +145,7 @@ def check_subject(method: object, model: object, trainer: Any) -> None:
 def check_factory(factory: Callable[[], object]) -> None:
     """Refuse models through which one run would reach the next."""
     first, second = factory(), factory()
-    if not (isinstance(first, LightningModule) and isinstance(second, LightningModule)):
+    if not (isinstance(first, either(LightningModule)) and isinstance(second, either(LightningModule))):
         raise ValueError(
             f"`model` must return a LightningModule, but returned a {type(first).__name__}. Wrap a plain network in "
             "`UnlearnableModule`."

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
+from lightning_unlearn._namespaces import either
 from lightning_unlearn.audit import figures, page, wording
 from lightning_unlearn.audit.findings import Findings
 from lightning_unlearn.records.files import atomic_write
@@ -45,7 +46,7 @@ class Report(Findings):
             numbers |= {f"{name}/{key}_auc": attack.auc for key, attack in model.attacks.items()}
         logger.log_metrics({f"audit/{name}": value for name, value in numbers.items()}, step)
         logger.save()
-        if isinstance(logger, TensorBoardLogger):
+        if isinstance(logger, either(TensorBoardLogger)):
             logger.experiment.add_text("audit/verdict", f"**{self.verdict}**: {wording.verdict(self)}", step)
             for name, figure in figures.draw(self).items():
                 logger.experiment.add_figure(f"audit/{name}", figure, step, close=False)

@@ -1,6 +1,7 @@
 """The base of every method: it joins a method's hooks to Lightning's."""
 
 from contextlib import suppress
+from functools import cache
 from typing import Any, Unpack
 
 import lightning.pytorch as pl
@@ -8,6 +9,7 @@ import lightning.pytorch as pl
 from lightning_unlearn._lightning.checkpoint_io import watch_checkpoints
 from lightning_unlearn._lightning.earlier_fits import watch_trainers
 from lightning_unlearn._lightning.loss_scale import note_loss_scale
+from lightning_unlearn._namespaces import old_twin, once_old_is_imported
 from lightning_unlearn.engine.attributes import Watch
 from lightning_unlearn.engine.checks import check_strategy, method_of, refuse_old_namespace
 from lightning_unlearn.engine.fitting import Fitting
@@ -20,8 +22,18 @@ from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.store.checkpoints import Stamp, set_stamp
 
 
+@cache
+def _extend_lightning() -> None:
+    def extend(trainer: Any, module: Any) -> None:
+        trainer.unlearn, trainer.certify = Trainer.unlearn, Trainer.certify
+        watch_trainers(module)
+
+    extend(pl.Trainer, pl.LightningModule)
+    once_old_is_imported(lambda: extend(old_twin(pl.Trainer), old_twin(pl.LightningModule)))
+
+
 class UnlearningCallback(Method):
-    """A method as a callback. Constructing one gives `lightning.Trainer` its `unlearn` and `certify`.
+    """A method as a callback. Constructing one gives Lightning's Trainer its `unlearn` and `certify`.
 
     A subclass declares its `needs`, and defines `forget` and whatever else it wants of `Algorithm`.
     """
@@ -31,10 +43,7 @@ class UnlearningCallback(Method):
         self._fitting: Fitting | None = None
         self._watch: Watch | None = None
         self._seeds = SeedWatch()
-        # `setup` would be too late: it has not run in a new process, nor in the caller of a spawned fit.
-        pl.Trainer.unlearn = Trainer.unlearn  # type: ignore[attr-defined]
-        pl.Trainer.certify = Trainer.certify  # type: ignore[attr-defined]
-        watch_trainers()
+        _extend_lightning()  # `setup` is too late: it has not run in a new process, nor in the caller of a spawned fit
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_fitting": None, "_watch": None}

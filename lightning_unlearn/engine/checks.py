@@ -14,8 +14,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 
+from lightning_unlearn._lightning.bases import AnyModule, defaults_of
 from lightning_unlearn._lightning.callbacks import callbacks_of, unknown_state
 from lightning_unlearn._lightning.host import has_comm_hook
+from lightning_unlearn._namespaces import either, is_old, like
 from lightning_unlearn.engine.method import Method
 from lightning_unlearn.engine.ranks import Ranks
 from lightning_unlearn.errors import UnlearningError
@@ -23,7 +25,7 @@ from lightning_unlearn.store.state import named_tensors
 
 # What the search for stray tensors does not enter: it is reset elsewhere, or is no part of a model.
 _CLOSED = (
-    *(Trainer, Logger, Method, Metric, Optimizer, LRScheduler, DataLoader, Dataset, LightningDataModule),
+    *(either(Trainer, Logger, LightningDataModule), Method, Metric, Optimizer, LRScheduler, DataLoader, Dataset),
     *(str, bytes, type, FunctionType, MethodType, ModuleType),
 )
 
@@ -31,10 +33,21 @@ _CLOSED = (
 def refuse_old_namespace(*things: object) -> None:
     """Lightning's two namespaces have classes of the same names that do not work together."""
     for thing in things:
-        if any(base.__module__.startswith("pytorch_lightning.") for base in type(thing).__mro__):
+        if is_old(thing):
             raise UnlearningError(
                 f"{type(thing).__name__} comes from the older `pytorch_lightning` package. Replace "
                 "`import pytorch_lightning as pl` with `import lightning.pytorch as pl` throughout."
+            )
+
+
+def refuse_mixed(trainer: Trainer, *things: object) -> None:
+    """Lightning's two namespaces have classes of the same names that do not work together."""
+    for thing in things:
+        kind = defaults_of(thing) if isinstance(thing, either(LightningModule, LightningDataModule)) else None
+        if kind and not isinstance(thing, AnyModule) and is_old(thing) != is_old(trainer):
+            theirs, own = (type_.__module__.partition(".")[0] for type_ in (kind, like(trainer, Trainer)))
+            raise UnlearningError(
+                f"{type(thing).__name__} comes from `{theirs}`, but the Trainer from `{own}`. Import both from one."
             )
 
 
@@ -55,7 +68,7 @@ def check_strategy(trainer: Trainer) -> None:
     strategy = trainer.strategy
     name = type(strategy).__name__
     family = " ".join(base.__name__ for base in type(strategy).__mro__)
-    if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or "DeepSpeed" in family or "XLA" in family:
+    if not isinstance(strategy, either(SingleDeviceStrategy, DDPStrategy)) or "DeepSpeed" in family or "XLA" in family:
         raise UnlearningError(
             f"{name} shards, clips or steps on its own, which no certificate here accounts for. Use one device, "
             "or `strategy='ddp'`. A model trained that way can be adopted from a consolidated checkpoint."

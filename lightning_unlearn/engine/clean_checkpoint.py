@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_unlearn._lightning.host import model_hyperparameters
+from lightning_unlearn._namespaces import from_lightning
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import first_few
 from lightning_unlearn.modules.linear_probe import LinearProbe
@@ -73,7 +74,7 @@ def _settings(model: LightningModule) -> dict[str, float | None]:
 
 def keep_frozen(run: Run, digests: Digests) -> None:
     """Store the frozen weights at the end of a fit, so that no request has to. Rank 0 calls this."""
-    may_leave_out = type(run.model).on_save_checkpoint is not LightningModule.on_save_checkpoint
+    may_leave_out = not from_lightning(type(run.model).on_save_checkpoint)
     if not may_leave_out and not (run.lineage.state / BACKBONE_FILE).exists():
         frozen = frozen_digests(run.model, digests.each, run.history.facts.start_digests)
         stow(run.lineage, named_tensors(run.model), frozen)

@@ -2,13 +2,14 @@
 
 import math
 import platform
-from functools import cache
+import sys
 from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
 
+from lightning_unlearn._namespaces import OLD
 from lightning_unlearn._version import __version__
 from lightning_unlearn.accounting.bounds import find_bound
 from lightning_unlearn.engine.algorithm import Algorithm
@@ -159,8 +160,9 @@ def _certificate(
     return certificate
 
 
-@cache
 def versions() -> dict[str, str]:
     """Of what issues a certificate."""
     libraries = {"lightning_unlearn": __version__, "lightning": lightning.__version__}
+    if OLD in sys.modules:  # the Trainer may be of its release, which need not be the other's
+        libraries[OLD] = sys.modules[OLD].__version__
     return libraries | {"torch": str(torch.__version__), "python": platform.python_version()}

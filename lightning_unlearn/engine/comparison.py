@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_unlearn._lightning import host
+from lightning_unlearn._lightning.bases import overrides
 from lightning_unlearn._lightning.validation import validate_inner
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.engine.scope import Scope
@@ -35,7 +35,7 @@ class Comparison:
     def __post_init__(self) -> None:
         scope, run = self.scope, self.scope.run
         self.wanted = scope.arguments.compare and scope.needs.forgets_rows and run.trainer.limit_val_batches != 0
-        self.wanted &= is_overridden("validation_step", run.model)
+        self.wanted &= overrides("validation_step", run.model)
 
     def measure(self, side: str) -> None:
         """On every rank. A model that the ledger does not know is not the one that was served, and has no "before"."""
@@ -73,7 +73,7 @@ class Comparison:
         scope, sources = self.scope, self.scope.arguments.sources
         datamodule = sources.datamodule
         unset = not scope.needs.reads_retained and sources.built is None and sources.built_val is None
-        if datamodule is not None and unset and is_overridden("val_dataloader", datamodule):
+        if datamodule is not None and unset and overrides("val_dataloader", datamodule):
             datamodule.setup("fit")  # the method had no need of it
             run.stack.callback(datamodule.teardown, "fit")
         unclaimed = replace(run, assumptions=[])  # the certificate does not rest on this data

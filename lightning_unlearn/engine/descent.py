@@ -7,10 +7,11 @@ must read no file that it lists as a leftover.
 
 from collections.abc import Iterable
 
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 
 from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn._lightning.host import casts
+from lightning_unlearn._namespaces import either
 from lightning_unlearn.engine.needs import Loop, Needs
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.records.history import History
@@ -66,7 +67,7 @@ class Descent:
     def after_steps(self) -> None:
         """From here on, only Lightning's averaging has a reason to change the weights."""
         self._vouch(None, ())
-        averages = (StochasticWeightAveraging, WeightAveraging)
+        averages = either(StochasticWeightAveraging, "WeightAveraging")
         self.sound &= not self.own_loop and any(isinstance(c, averages) for c in callbacks_of(self.run.trainer))
 
     def _vouch(self, digests: Digests | None, saved: Iterable[str]) -> None:

@@ -6,6 +6,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_unlearn._lightning.callbacks import callbacks_of
+from lightning_unlearn._namespaces import either
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.store.checkpoints import index_of
 
@@ -18,11 +19,11 @@ _COUNTED = re.compile(r"(trained-|hpc_ckpt_)\d+\.ckpt")  # numbered by requests 
 def steers_by_metrics(trainer: Trainer) -> bool:
     """Whether a metric may decide which checkpoints are kept, what they are called, or when training ends."""
     for callback in callbacks_of(trainer):
-        if isinstance(callback, ModelCheckpoint):
+        if isinstance(callback, either(ModelCheckpoint)):
             fields = set(re.findall(r"\{([^:}]*)", callback.filename or "")) - {"epoch", "step"}
             if callback.monitor or fields:
                 return True
-    return trainer.should_stop or any(isinstance(callback, EarlyStopping) for callback in callbacks_of(trainer))
+    return trainer.should_stop or any(isinstance(callback, either(EarlyStopping)) for callback in callbacks_of(trainer))
 
 
 def leftover_name(run: Run, path: str) -> str:

@@ -7,8 +7,9 @@ import secrets
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import LightningModule
 
+from lightning_unlearn._lightning.bases import AnyCallback
 from lightning_unlearn.data.ids import IdSource
 from lightning_unlearn.engine.algorithm import Algorithm
 from lightning_unlearn.engine.old_hooks import OldHooks, adapted, member
@@ -24,7 +25,7 @@ class Common(TypedDict, total=False):
     purge_checkpoints: bool
 
 
-class Method(Callback, OldHooks):
+class Method(AnyCallback, OldHooks):
     """Subclass `UnlearningCallback`, which joins this to Lightning's hooks.
 
     Attributes:

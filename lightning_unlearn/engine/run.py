@@ -14,6 +14,7 @@ from torch.utils.data import DistributedSampler
 
 from lightning_unlearn._lightning.in_step import in_step
 from lightning_unlearn._lightning.inner import training_flags
+from lightning_unlearn._namespaces import rehomed
 from lightning_unlearn.data.rows import Rows, sampler_of
 from lightning_unlearn.engine.ranks import Ranks
 from lightning_unlearn.errors import UnlearningError
@@ -101,7 +102,7 @@ class Run:
 
     def in_step(self, loaders: Any) -> Any:
         """Training data for Lightning's loop, in which a rank that is left with fewer batches starts over."""
-        return loaders if self.ranks.size == 1 else in_step(loaders, self.ranks.gather)
+        return loaders if self.ranks.size == 1 else rehomed(self.trainer, in_step(loaders, self.ranks.gather))
 
     def save_state(self, state: dict[str, Any]) -> None:
         """Store the method's JSON state during a fit, in one transaction. A request returns it in its `Outcome`."""

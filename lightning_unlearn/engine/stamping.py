@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn._lightning.checkpoint_io import Watcher
 from lightning_unlearn._lightning.signals import checkpoint_in_hand, is_requeue_checkpoint
+from lightning_unlearn._namespaces import either
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError
@@ -118,7 +119,9 @@ def old_checkpoints(run: Run) -> dict[str, bool]:
         else:
             paths += [Path(place), lineage.folder / relative]
     folders = {path.parent for path in paths}
-    folders |= {Path(c.dirpath) for c in callbacks_of(run.trainer) if isinstance(c, ModelCheckpoint) and c.dirpath}
+    folders |= {
+        Path(c.dirpath) for c in callbacks_of(run.trainer) if isinstance(c, either(ModelCheckpoint)) and c.dirpath
+    }
     neighbours = {path for folder in folders for path in folder.glob("*.ckpt")}
     neighbours |= {*Path(run.trainer.default_root_dir).glob("hpc_ckpt_*.ckpt")}
     for path in sorted({*paths, *neighbours}):

@@ -10,8 +10,9 @@ import lightning.pytorch as pl
 
 from lightning_unlearn._lightning import host
 from lightning_unlearn._lightning.checkpoint_io import watch_checkpoints
+from lightning_unlearn._namespaces import either
 from lightning_unlearn.engine.certify import certify
-from lightning_unlearn.engine.checks import check_strategy, method_of, refuse_old_namespace
+from lightning_unlearn.engine.checks import check_strategy, method_of, refuse_mixed
 from lightning_unlearn.engine.comparison import table
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.method import algorithm_of
@@ -71,7 +72,7 @@ class Trainer(pl.Trainer):
         Raises:
             UnlearningError: On any refusal or failure. The model is then as it was.
         """
-        refuse_old_namespace(self, model, datamodule, train_dataloaders)
+        refuse_mixed(self, model, datamodule, train_dataloaders)
         module = _module(self, model)
         earlier, has_run = host.last_trainer(module), host.has_run(module)
         host.attach_callbacks(self, module)
@@ -89,7 +90,9 @@ class Trainer(pl.Trainer):
         )
         if compare is None:
             given = val_dataloaders is not None or datamodule is not None
-            compare = given or isinstance(train_dataloaders, pl.LightningDataModule) or algorithm.needs.reads_retained
+            compare = (
+                given or isinstance(train_dataloaders, either(pl.LightningDataModule)) or algorithm.needs.reads_retained
+            )
         arguments = Arguments(
             forget,
             sources,
@@ -149,7 +152,7 @@ class Trainer(pl.Trainer):
         Raises:
             UnlearningError: For any other weights. The model is then as it was.
         """
-        refuse_old_namespace(self, model)
+        refuse_mixed(self, model)
         module = _module(self, model)
         host.attach_callbacks(self, module)
         method = method_of(self)
@@ -189,7 +192,7 @@ def _module(trainer: pl.Trainer, model: object) -> pl.LightningModule:
 
 def _sources(last: host.Sources, model: pl.LightningModule, train: Any, val: Any, datamodule: Any) -> host.Sources:
     """The data that was given, and for the rest that of the last fit, or the model's own."""
-    if isinstance(train, pl.LightningDataModule) and datamodule is None:
+    if isinstance(train, either(pl.LightningDataModule)) and datamodule is None:
         train, datamodule = None, train
     if datamodule is not None:
         if train is not None or val is not None:
@@ -198,7 +201,7 @@ def _sources(last: host.Sources, model: pl.LightningModule, train: Any, val: Any
     sources = replace(last)
     for name, given in (("train", train), ("val", val)):
         old = getattr(last, name)
-        stale = old is None or (isinstance(old, pl.LightningModule) and old is not model)
+        stale = old is None or (isinstance(old, either(pl.LightningModule)) and old is not model)
         setattr(sources, name, given if given is not None else model if stale else old)
     sources.built = last.built if train is None and sources.train is last.train else None
     sources.built_val = last.built_val if val is None and sources.val is last.val else None

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lightning_unlearn._lightning.bases import AnyModule
 from lightning_unlearn._lightning.probes import class_only
 from lightning_unlearn.errors import UnlearningError, check_count, check_number
 from lightning_unlearn.mechanisms.fixed_point import (
@@ -35,7 +35,7 @@ from lightning_unlearn.store.state import named_state
 _LOADING: ContextVar[Any] = ContextVar("loading", default=None)  # Lightning does not tell the hook which file it is
 
 
-class LinearProbe(LightningModule):
+class LinearProbe(AnyModule):
     """A frozen backbone, whose features are scaled to norm at most 1, and a linear head.
 
     One integer target for a row is its label, `num_classes` integers or booleans are flags for several labels, and

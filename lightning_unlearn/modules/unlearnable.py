@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lightning_unlearn._lightning.bases import AnyModule
 from lightning_unlearn.modules.batches import Output, Unpack, apply_model, inputs_of, unpack_pair
 from lightning_unlearn.store.checkpoints import Stamp, set_stamp
 
@@ -15,7 +15,7 @@ from lightning_unlearn.store.checkpoints import Stamp, set_stamp
 MakeOptimizer = Callable[[Iterable[Tensor]], torch.optim.Optimizer] | Callable[[Iterable[Tensor]], Any]
 
 
-class UnlearnableModule(LightningModule):
+class UnlearnableModule(AnyModule):
     """Trains a plain model on a loss. It logs `train_loss`, `val_loss` and `test_loss`, and a classifier's `*_acc`.
 
     Args:

@@ -21,16 +21,18 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 
+from lightning_unlearn._namespaces import PACKAGES, either
 from lightning_unlearn.store.checkpoints import STAMP
 from lightning_unlearn.store.objects import DEPTH, fields_of, is_plain
 from lightning_unlearn.store.state import derived_weights, named_modules, named_tensors, plain_name
 
 Kept = tuple[Any, ...]
 ABSENT: Kept = ("absent",)
-ELSEWHERE = (Trainer, Logger, Callback, Optimizer, LRScheduler, DataLoader, Dataset, LightningDataModule)
+ELSEWHERE = (either(Trainer, Logger, Callback, LightningDataModule), Optimizer, LRScheduler, DataLoader, Dataset)
 
 _OPAQUE: Kept = ("opaque",)  # a function, a file, or anything else that is reset elsewhere or holds no figures
 _FRAMEWORK = (frozenset(vars(LightningModule())) | {STAMP, "_hparams_initial", "_hparams_name"}) - {"_hparams"}
+_FRAMEWORKS = ("torch", *(f"{package}." for package in PACKAGES))
 _HOOKS = {"absent", "opaque", "function"}  # stand-ins for methods come and go
 _MUTABLE = (Tensor, np.ndarray, list, dict, set, deque)
 _LARGEST = 1 << 25  # values in an array that is copied; a larger one is taken for data, and only sampled
@@ -88,7 +90,7 @@ class Attributes:
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
     """Its own, and the arrays and containers that its class holds."""
-    classes = [cls for cls in reversed(type(module).__mro__) if not cls.__module__.startswith(("torch", "lightning."))]
+    classes = [cls for cls in reversed(type(module).__mro__) if not cls.__module__.startswith(_FRAMEWORKS)]
     shared = {name: v for cls in classes for name, v in vars(cls).items() if name[0] != "_" and isinstance(v, _MUTABLE)}
     skipped = _FRAMEWORK | derived_weights(module).keys()
     if isinstance(module, Metric):  # its declared state is reset with it

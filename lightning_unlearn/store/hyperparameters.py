@@ -12,11 +12,12 @@ from torch import Tensor, TypedStorage, UntypedStorage, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_unlearn._namespaces import either
 from lightning_unlearn.store.checkpoints import plain
 from lightning_unlearn.store.loading import Call, may_unpickle
 from lightning_unlearn.store.state import digest_each, named_modules, named_tensors, plain_name
 
-_OF_TRAINING = (Dataset, DataLoader, LightningDataModule, Trainer, Optimizer)
+_OF_TRAINING = (Dataset, DataLoader, either(LightningDataModule, Trainer), Optimizer)
 _CONTAINERS = (
     Mapping,
     Sequence,

@@ -37,7 +37,7 @@ def test_a_bad_constructor_argument_is_named(name, value):
         ({"ckpt_path": "absent.ckpt"}, "absent.ckpt"),
         ({"retain": iter([])}, "more than once"),
         ({"model": nn.Linear(1, 1)}, "UnlearnableModule"),
-        ({"model": pytorch_lightning.LightningModule()}, "older `pytorch_lightning`"),
+        ({"model": pytorch_lightning.LightningModule()}, "comes from `pytorch_lightning`"),
         ({"trained_ids": [100]}, "has a ledger already"),
     ],
 )

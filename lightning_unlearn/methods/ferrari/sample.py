@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
 from torch import Generator, Tensor
 
 from lightning_unlearn._lightning.probes import batch_on_device
+from lightning_unlearn._namespaces import from_lightning
 from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError
@@ -91,7 +91,7 @@ def as_function(run: Run, output: Output | None) -> Iterator[Function]:
     It runs in at least single precision: the difference of two half-precision outputs is mostly rounding.
     """
     model = run.model
-    if type(model).forward is LightningModule.forward and "forward" not in vars(model):
+    if from_lightning(type(model).forward) and "forward" not in vars(model):
         raise UnlearningError(f"{type(model).__name__} has no `forward`. Define it, from the inputs to the logits.")
     home, modes = model.device, {module: module.training for module in model.modules()}
     model.to(run.device).eval()
