@@ -46,4 +46,4 @@ def expected_merged_cost(shards: int, slices: int, ids: int = 1) -> float:
 def _replayed(shards: int, slices: int, ids: int) -> NDArray[np.float64]:
     """The chance of that for each of a shard's stages."""
     shards, slices, ids = check_count("shards", shards), check_count("slices", slices), check_count("ids", ids, least=0)
-    return 1 - (1 - np.arange(1.0, slices + 1) / (shards * slices)) ** ids
+    return np.asarray(1 - (1 - np.arange(1, slices + 1) / (shards * slices)) ** ids, np.float64)

@@ -21,7 +21,9 @@ from tests.methods.private.problems import BUDGET, Classifier, flat, loader
 from tests.methods.private.test_row_gradients import Net, Scale
 from tests.support import trainer_for
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:lightning_unlearn", "ignore:.*no `val_dataloader`")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning:lightning_unlearn", "ignore:.*no `val_dataloader`", "ignore:This request removes most"
+)
 
 ROWS = 6
 SIZES = {"vocab_size": 12, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "pad_token_id": 0}

@@ -1,18 +1,21 @@
 """Private steps on two real processes, over loopback."""
 
 import math
+import multiprocessing
+import os
 import pickle
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from scipy import stats
 from torch.multiprocessing import ProcessRaisedException
 
 from lightning_unlearn import Certificate, Langevin, PrivateTraining
+from tests.methods.private import distributed_script
 from tests.methods.private.problems import BUDGET, ROWS, At, Classifier, Quadratic, crash, flat, loader, stop
 from tests.support import python, trainer_for
 
@@ -27,9 +30,23 @@ both_methods = pytest.mark.parametrize(
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 
 
+def on_two_ranks(accelerator):
+    """Rank 1 is a new interpreter, so the two share no state. On the CPU, rank 0 forks and spares the imports."""
+    if accelerator != "cpu":
+        return python(distributed_script.__file__, accelerator)
+    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "WORLD_SIZE": "2"}
+    os.environ.update(world, LOCAL_RANK="0")
+    zero = multiprocessing.get_context("fork").Process(target=distributed_script.main, args=["cpu"], daemon=True)
+    zero.start()
+    os.environ["LOCAL_RANK"] = "1"
+    python(distributed_script.__file__, "cpu")
+    zero.join(300)
+    assert zero.exitcode == 0
+
+
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=needs_two_gpus)])
 def test_ranks_share_one_draw_and_one_full_noise(accelerator):
-    python(Path(__file__).with_name("distributed_script.py"), accelerator)
+    on_two_ranks(accelerator)
     zero, one = torch.load("rank0.pt"), torch.load("rank1.pt")
     for name in ("private", "langevin", "classifier"):
         assert zero[name]["certificate"] == one[name]["certificate"]

@@ -169,6 +169,7 @@ def test_a_rate_may_be_found_on_another_copy_of_the_model():
     attempt(partial(Tunable, other.lr))
 
 
+@pytest.mark.filterwarnings("ignore:This request removes most")
 def test_a_copy_of_the_weights_that_would_stop_a_replay_is_named_at_fit():
     model, trainer = Classifier(), trainer_for(Langevin(**BUDGET), max_epochs=1)
     model.first = model.net[0].weight.detach().clone()
