@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch.utils.data import Dataset, Subset, get_worker_info
 
+from lightning_unlearn._namespaces import either
 from lightning_unlearn.mechanisms.generators import held_generators, reseed, reseeded
 from lightning_unlearn.mechanisms.seeding import seed_host, seeded
 
@@ -24,7 +25,7 @@ class Draw(list[int]):
 
 def generators_of(holders: Sequence[Any]) -> list[Any]:
     """Every generator that a step with these objects could draw from."""
-    return held_generators(holders, (Trainer,), nearby=True)
+    return held_generators(holders, (either(Trainer),), nearby=True)
 
 
 @contextmanager

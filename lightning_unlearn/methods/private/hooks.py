@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn._lightning.shadows import shadowed
+from lightning_unlearn._namespaces import either, from_lightning
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.store.objects import leaves
 from lightning_unlearn.store.state import digest
@@ -74,9 +75,9 @@ def _versions(tensors: list[Tensor]) -> list[tuple[int, int]]:
 def _reads_rows(holder: object, name: str, traces: set[str]) -> bool:
     hook = inspect.unwrap(getattr(holder, name))
     code = getattr(hook, "__code__", None)
-    if code is None or hook.__module__.startswith(("lightning.", "lightning_unlearn.")):
+    if code is None or from_lightning(hook) or hook.__module__.startswith("lightning_unlearn."):
         return False
-    first, parameters = 2 * isinstance(holder, Callback), list(inspect.signature(hook).parameters.values())
+    first, parameters = 2 * isinstance(holder, either(Callback)), list(inspect.signature(hook).parameters.values())
     seen = {p.name for p in parameters[first : first + _SEES[name]]}
     seen |= {p.name for p in parameters if p.kind is p.VAR_POSITIONAL and _SEES[name]}
     loads = [step.argval for step in dis.get_instructions(code) if step.opname.startswith("LOAD_FAST")]

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
-from lightning_unlearn._lightning.callbacks import callbacks_of
+from lightning_unlearn._lightning.callbacks import callbacks_of, has_stopped
 from lightning_unlearn._lightning.descent import training_metrics, validation_loaders
+from lightning_unlearn._namespaces import either
 from lightning_unlearn.engine.checks import method_of
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.engine.training_data import identified
@@ -39,7 +39,7 @@ class Steering:
     def monitored(self) -> list[str]:
         """The metrics that can stop training or change its learning rate."""
         trainer = self.run.trainer
-        names = [callback.monitor for callback in callbacks_of(trainer) if isinstance(callback, EarlyStopping)]
+        names = [callback.monitor for callback in callbacks_of(trainer) if isinstance(callback, either(EarlyStopping))]
         return sorted({*names, *(config.monitor for config in trainer.lr_scheduler_configs if config.monitor)})
 
     def check(self) -> None:
@@ -67,14 +67,18 @@ class Steering:
 
     def picked_by(self, path: object) -> Collection[str]:
         """The metrics by which the checkpoint that is about to be saved there counts among the best."""
-        savers = [callback for callback in callbacks_of(self.run.trainer) if isinstance(callback, ModelCheckpoint)]
+        savers = [
+            callback for callback in callbacks_of(self.run.trainer) if isinstance(callback, either(ModelCheckpoint))
+        ]
         best = [saver.monitor for saver in savers if Path(str(path)) in map(Path, saver.best_k_models)]
         return [name for name in best if name and name not in _COUNTERS]
 
     def stopped_by_a_metric(self) -> bool:
         """Whether `EarlyStopping` ended the fit, and not some code whose reasons are unknown."""
-        stoppers = [callback for callback in callbacks_of(self.run.trainer) if isinstance(callback, EarlyStopping)]
-        return any(stopper.stopping_reason is not EarlyStoppingReason.NOT_STOPPED for stopper in stoppers)
+        stoppers = [
+            callback for callback in callbacks_of(self.run.trainer) if isinstance(callback, either(EarlyStopping))
+        ]
+        return any(map(has_stopped, stoppers))
 
     def _holds_training_rows(self, loader: object) -> bool:
         run, roots = self.run, self.run.counted.roots
