@@ -21,6 +21,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_unlearn._lightning.callbacks import training_copies
+from lightning_unlearn._lightning.trainers import trainer_like
+from lightning_unlearn._namespaces import either, from_lightning, is_old
 from lightning_unlearn.audit.attacks import Floats, as_logits, margins
 from lightning_unlearn.audit.rows import Places, Split
 from lightning_unlearn.audit.weights import Weights
@@ -127,16 +129,17 @@ def trial_trainer(
     flags = {name: value for name, value in given_flags.items() if name not in ("logger", "callbacks", *_QUIET)}
     given = [*_listed(given_flags.get("callbacks")), *_listed(model.configure_callbacks())]
     vars(model)["configure_callbacks"] = list
-    wanted = [callback for callback in given if not isinstance(callback, Method | ProgressBar)]
+    wanted = [callback for callback in given if not isinstance(callback, (Method, either(ProgressBar)))]
     callbacks = copy.deepcopy(training_copies([(callback, callback) for callback in wanted], folder))
     flags = {"devices": 1, **copy.deepcopy(flags), **_QUIET, "default_root_dir": folder}
-    flags["enable_checkpointing"] = any(isinstance(callback, Checkpoint) for callback in callbacks)
+    flags["enable_checkpointing"] = any(isinstance(callback, either(Checkpoint)) for callback in callbacks)
     if method is not None:
         method = copy.deepcopy(method)
         method.given_dirpath = method.dirpath = folder / "lineage"
         method.ids = ids
         callbacks.append(method)
-    trainer = Trainer(callbacks=callbacks, logger=DummyLogger(), **flags)
+    host = next(filter(is_old, [*model.modules(), *callbacks]), model)
+    trainer = trainer_like(host, Trainer, callbacks=callbacks, logger=DummyLogger(), **flags)
     if trainer.world_size > 1:
         raise UnlearningError("An audit runs in one process. Leave `devices` and `num_nodes` out of `trainer`.")
     return trainer
@@ -163,7 +166,7 @@ def reseed_globals(seed: int) -> None:
 
 
 def _listed(callbacks: Sequence[Callback] | Callback | None) -> list[Callback]:
-    return [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
+    return [callbacks] if isinstance(callbacks, either(Callback)) else list(callbacks or ())
 
 
 class Trial:
@@ -197,7 +200,7 @@ class Trial:
         if isinstance(method, Claimed):
             loaders = (split.loader(places, training=True) for places in (split.retained, self.extra))
             result = method.unlearn(self.model, *loaders)
-            if not (result is None or isinstance(result, LightningModule)):
+            if not (result is None or isinstance(result, either(LightningModule))):
                 raise UnlearningError(
                     f"{method.name} returned a {type(result).__name__}. It must return the unlearned LightningModule, "
                     "or change the model in place and return nothing."
@@ -253,6 +256,6 @@ _NO_LOGITS = (
 
 
 def _predict(model: LightningModule, batch: Any) -> Any:
-    if type(model).forward is LightningModule.forward:
+    if from_lightning(type(model).forward):
         raise UnlearningError(_NO_LOGITS)
     return model(inputs_of(batch, getattr(model, "unpack", unpack_pair)))

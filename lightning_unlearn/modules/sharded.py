@@ -8,12 +8,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
+from lightning_unlearn._lightning.bases import AnyModule, overrides
+from lightning_unlearn._namespaces import either
 from lightning_unlearn.errors import UnlearningError, check_count, first_few
 from lightning_unlearn.mechanisms.modes import evaluating
 from lightning_unlearn.modules.batches import Output, Unpack, apply_model, inputs_of, unpack_pair
@@ -26,7 +27,7 @@ BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after
 _AXES: WeakKeyDictionary[nn.Module, dict[int, int]] = WeakKeyDictionary()  # as an attribute, it would count as learnt
 
 
-class ShardedModule(LightningModule):
+class ShardedModule(AnyModule):
     """One member for each shard, for `SISA` to train. Calling it aggregates their outputs.
 
     It logs the ensemble's `val_loss` and `test_loss`, and a classifier's `val_acc` and `test_acc`. For other metrics,
@@ -98,7 +99,7 @@ class ShardedModule(LightningModule):
         self.members = nn.ModuleList(members[: self.shards])
         self.register_buffer("active", torch.zeros(self.shards, dtype=torch.bool))
         for hook in BATCH_HOOKS:  # such as normalising on the device
-            if is_overridden(hook, members[0]) and not is_overridden(hook, self):
+            if overrides(hook, members[0]) and not overrides(hook, self):
                 setattr(self, hook, getattr(members[0], hook))
         self.train()
 
@@ -339,12 +340,12 @@ def _ignore(*args: Any, **kwargs: Any) -> None:
 
 
 def _checked(member: object) -> LightningModule:
-    if not isinstance(member, LightningModule):
+    if not isinstance(member, either(LightningModule)):
         raise ValueError(
             f"`factory` must return a LightningModule, but returned a {type(member).__name__}. Wrap a plain network: "
             "`lambda: UnlearnableModule(Network())`."
         )
-    if not is_overridden("forward", member):
+    if not overrides("forward", member):
         raise ValueError(f"{type(member).__name__} needs a `forward`, whose outputs the ensemble aggregates.")
     return member
 

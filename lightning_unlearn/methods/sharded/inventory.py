@@ -20,11 +20,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 
+from lightning_unlearn._namespaces import either
 from lightning_unlearn.methods.sharded.user_code import is_users, variables_of
 from lightning_unlearn.store.objects import DEPTH, is_plain, reachable
 from lightning_unlearn.store.state import digest, named_modules, named_tensors
 
-CLOSED = (Dataset, DataLoader, LightningDataModule, Trainer, Logger)  # data, or the run itself
+CLOSED = (Dataset, DataLoader, either(LightningDataModule, Trainer, Logger))  # data, or the run itself
 
 _SIMPLE = (type(None), int, str, bytes, complex, range, slice, Enum, np.generic, torch.dtype)
 _LOCATION = re.compile(r"(^|[\W_])(dir|directory|dirpath|path|folder|root|file|filename|url|uri)s?\W*$", re.IGNORECASE)

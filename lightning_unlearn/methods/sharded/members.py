@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from xxhash import xxh3_128_hexdigest
 
+from lightning_unlearn._lightning.bases import overrides
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.methods.sharded.inventory import CLOSED, NOTHING, Entry, entry, inventory, registered
@@ -60,7 +60,7 @@ class Members(ABC):
         self.name, self.run, self.shards, self.seed = name, run, shards, seed
         self._starts: dict[int, Start] = {}
         self._data: Any = getattr(run.trainer, "datamodule", None)
-        self._hooks = [hook for hook in BATCH_HOOKS if is_overridden(hook, self._data)]
+        self._hooks = [hook for hook in BATCH_HOOKS if overrides(hook, self._data)]
         self._outside_names = names_from(type(self._data), *self._hooks)
 
     @abstractmethod

@@ -19,7 +19,10 @@ from torchmetrics import Metric
 from lightning_unlearn._lightning.callbacks import reset_copies
 from lightning_unlearn._lightning.inner import never_resuming, quiet, unused_precision
 from lightning_unlearn._lightning.shadows import shadowed, without_hooks
+from lightning_unlearn._lightning.trainers import trainer_like
+from lightning_unlearn._namespaces import either
 from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.engine.checks import refuse_mixed
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.generators import reseeded
 from lightning_unlearn.mechanisms.seeding import derive_seed, seeded
@@ -62,7 +65,7 @@ class StageTrainer:
             return weights, carried, written
         except Exception as error:
             error.add_note(f"In stage {stage.number} of shard {stage.shard}, on {len(rows):,} rows.")
-            if isinstance(error, MisconfigurationException | ValueError):
+            if isinstance(error, (either(MisconfigurationException), ValueError)):
                 error.add_note(
                     f"{self.members.name}'s stages do not validate, and make their schedulers anew: take their "
                     "length from `self.trainer.estimated_stepping_batches`."
@@ -91,7 +94,9 @@ class StageTrainer:
     def _trainer(self, schedule: Schedule, callbacks: list[Callback], logger: DummyLogger) -> CourseTrainer:
         outer, budget = self.run.trainer, self.budget
         with _quiet():
-            trainer = CourseTrainer(
+            trainer = trainer_like(
+                outer,
+                CourseTrainer,
                 strategy=_Strategy(self.run.device, self.members.batch),
                 accelerator=outer.accelerator,
                 devices=1 if self.run.device.index is None else [self.run.device.index],
@@ -116,6 +121,8 @@ class StageTrainer:
 
     def _fit(self, trainer: CourseTrainer, member: LightningModule, batches: Any, callbacks: list[Callback]) -> None:
         data = getattr(self.run.trainer, "datamodule", None)  # for its batch-transfer hooks alone
+        refuse_mixed(trainer, member)
+        member.trainer = trainer  # from which a module of ours takes its namespace
         loader = trainer.follow(member, batches)
         with ExitStack() as stack:
             stack.enter_context(_quiet())
@@ -156,7 +163,7 @@ def _callbacks(member: LightningModule) -> list[Callback]:
     """Copies of a member's own, which may be shared. Checkpoints leave files, and early stopping needs validation."""
     own: Any = member.configure_callbacks() or []
     listed = own if isinstance(own, list | tuple) else [own]
-    return reset_copies([callback for callback in listed if not isinstance(callback, Checkpoint | EarlyStopping)])
+    return reset_copies([c for c in listed if not isinstance(c, either(Checkpoint, EarlyStopping))])
 
 
 class _Strategy(SingleDeviceStrategy):

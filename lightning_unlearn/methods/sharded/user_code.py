@@ -13,12 +13,13 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_unlearn._namespaces import PACKAGES, either
 from lightning_unlearn.mechanisms.generators import held_generators, with_submodules
 from lightning_unlearn.store.objects import reachable
 
 _LIBRARIES = sys.stdlib_module_names | {
     *("torch", "torchvision", "torchmetrics", "numpy", "PIL", "timm", "transformers", "peft"),
-    *("lightning", "lightning_utilities", "lightning_unlearn", "jsonargparse"),
+    *(*PACKAGES, "lightning_utilities", "lightning_unlearn", "jsonargparse"),
 }
 _NEVER_IN_A_STAGE = ("validation", "on_validation", "test_", "on_test", "predict_", "on_predict", "prepare_data")
 _COLLECTING = ("append", "appendleft", "extend", "add", "clear")
@@ -52,7 +53,7 @@ class UserCode:
     """
 
     def __init__(self, holders: Iterable[Any], closed: tuple[type, ...] = ()) -> None:
-        self._closed = (Trainer, *closed)
+        self._closed = (either(Trainer), *closed)
         self._holders = list(with_submodules(holders))
         self.constants: dict[str, Any] = {}
         self.variables: dict[str, Any] = {}
