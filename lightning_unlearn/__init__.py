@@ -13,6 +13,7 @@ from lightning_unlearn._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from lightning_unlearn.data.request_files import read_ids as read_ids
+    from lightning_unlearn.data.stream import Stream as Stream
     from lightning_unlearn.engine.callback import UnlearningCallback as UnlearningCallback
     from lightning_unlearn.engine.trainer import Trainer as Trainer
     from lightning_unlearn.errors import UnlearningError as UnlearningError
@@ -57,6 +58,7 @@ _HOMES = {
     "Ridge": "methods.heads.ridge",
     "SISA": "methods.sharded.sisa",
     "ShardedModule": "modules.sharded",
+    "Stream": "data.stream",
     "Trainer": "engine.trainer",
     "UnlearnableModule": "modules.unlearnable",
     "UnlearningCallback": "engine.callback",

@@ -1,11 +1,12 @@
 """ImageNet, or any images in its layout: `train/CLASS/FILE` and `val/CLASS/FILE`. A row's id is `CLASS/FILE`."""
 
 from pathlib import Path
+from typing import BinaryIO
 
 import lightning as L
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
@@ -14,7 +15,7 @@ from lightning_unlearn.errors import first_few
 
 
 class ImageNet(L.LightningDataModule):
-    """A random resized crop and a flip for training, and the centre 87.5% for validation.
+    """A random resized crop and a flip for training, and the centre for validation.
 
     Args:
         root: The folder that holds `train` and `val`.
@@ -24,6 +25,7 @@ class ImageNet(L.LightningDataModule):
         mean: With `std`, the scale of each channel. Use constants, or a public backbone's: statistics of your own
             rows would outlive their deletion.
         num_workers: For each device.
+        crop: The share of an image's shorter side that the centre crop keeps.
     """
 
     def __init__(
@@ -35,11 +37,12 @@ class ImageNet(L.LightningDataModule):
         mean: tuple[float, float, float] = (0.5, 0.5, 0.5),
         std: tuple[float, float, float] = (0.25, 0.25, 0.25),
         num_workers: int = 12,
+        crop: float = 0.875,
     ) -> None:
         super().__init__()
         self.root, self.batch_size, self.augment, self.num_workers = Path(root), batch_size, augment, num_workers
         scale = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(mean, std)]
-        self.centre = v2.Compose([v2.Resize(round(image_size / 0.875)), v2.CenterCrop(image_size), *scale])
+        self.centre = v2.Compose([v2.Resize(round(image_size / crop)), v2.CenterCrop(image_size), *scale])
         self.random = v2.Compose([v2.RandomResizedCrop(image_size), v2.RandomHorizontalFlip(), *scale])
 
     def setup(self, stage: str) -> None:
@@ -63,15 +66,15 @@ class ImageNet(L.LightningDataModule):
             raise UnlearningError(f"Expected one folder of images for each class in {folder}. Check `root`.")
         return ImageFolder(folder, transform, loader=read_image, allow_empty=True)  # a class may lose its last image
 
-    def _loader(self, images: ImageFolder, **options: bool) -> DataLoader:
+    def _loader(self, images: Dataset, **options: bool) -> DataLoader:
         workers = {"num_workers": self.num_workers, "persistent_workers": self.num_workers > 0}
         return DataLoader(images, self.batch_size, pin_memory=torch.cuda.is_available(), **workers, **options)
 
 
-def read_image(path: str) -> Image.Image:
+def read_image(path: str, content: BinaryIO | None = None) -> Image.Image:
     """Decode a file to RGB. Pillow's own error for a truncated one does not say which it is."""
     try:
-        with Image.open(path) as image:
+        with Image.open(content or path) as image:
             return image.convert("RGB")
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise UnlearningError(

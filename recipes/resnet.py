@@ -1,4 +1,4 @@
-"""torchvision's ResNets: one to train, and one to freeze under a linear head."""
+"""torchvision's ResNets: one to train, and one to freeze under a linear head, whole or read at several depths."""
 
 import math
 import warnings
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision import models
+
+from lightning_unlearn import LayerFeatures, LinearProbe
 
 
 class Classifier(L.LightningModule):
@@ -63,6 +65,8 @@ class Classifier(L.LightningModule):
         optimizer = torch.optim.SGD(groups, lr=self.hparams.lr * self.trainer.world_size, momentum=0.9)
         # The Trainer's own count, since a recovery and each of SISA's stages run the whole schedule in their length.
         steps = int(self.trainer.estimated_stepping_batches)
+        if steps < 1:
+            raise ValueError("The schedule needs its length. Give the shards' `rows`, or the Trainer `max_steps`.")
         rising = int(self.hparams.warmup * steps)
 
         def factor(step: int) -> float:
@@ -107,3 +111,26 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images.contiguous(memory_format=torch.channels_last))
+
+
+class LayerProbe(LinearProbe):
+    """A linear head on several layers of a `Backbone`.
+
+    Args:
+        weights: With `architecture`, as for `Backbone`.
+        num_classes: The head's outputs.
+        image_size: The side of the images, by which the layers are chosen.
+        max_features: As for `LayerFeatures`. The cache takes two bytes for each of them and each image.
+    """
+
+    def __init__(
+        self,
+        weights: str,
+        architecture: str = "resnet50",
+        num_classes: int = 1000,
+        image_size: int = 224,
+        max_features: int | None = None,
+    ) -> None:
+        example = torch.zeros(1, 3, image_size, image_size)
+        features = LayerFeatures(Backbone(weights, architecture), example=example, max_features=max_features)
+        super().__init__(features, features.num_features, num_classes)

@@ -33,7 +33,7 @@ def as_ids(values: Iterable[Any]) -> Ids:
         values = values[:, 0]
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "iu" and len(values):
         return values.astype(f"S{max(len(str(values.min())), len(str(values.max())))}")
-    texts = [(v if type(v) is str else _text(v)).encode(errors="surrogateescape") for v in values]
+    texts = [(v if type(v) is str else as_text(v)).encode(errors="surrogateescape") for v in values]
     width = max(map(len, texts), default=1)
     if width > MAX_ID_BYTES or width * len(texts) > MAX_TABLE_BYTES:
         raise UnlearningError(
@@ -43,7 +43,8 @@ def as_ids(values: Iterable[Any]) -> Ids:
     return np.array(texts, f"S{max(width, 1)}")
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
+    """One id."""
     if isinstance(value, Tensor | np.ndarray | np.generic) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool):
@@ -165,6 +166,11 @@ def check_scheme(given: Scheme, trained: Scheme | None, what: str) -> None:
         )
 
 
+def is_table(dataset: Any) -> bool:
+    """Whether it is a Hugging Face `Dataset`, which is no subclass of torch's."""
+    return all(hasattr(type(dataset), name) for name in ("with_format", "column_names", "__len__"))
+
+
 def _is_folder(dataset: Any) -> bool:
     # torchvision's DatasetFolder and its look-alikes, without the seconds that importing it takes
     return all(hasattr(dataset, name) for name in ("root", "samples", "class_to_idx"))
@@ -174,10 +180,13 @@ def _read(dataset: Any, source: str | Callable[[Any], Any] | None) -> Any:
     if source is None:
         prefix = os.path.join(dataset.root, "")  # noqa: PTH118 - as ImageFolder builds its paths
         return (os.fspath(sample[0]).removeprefix(prefix).replace(os.sep, "/") for sample in dataset.samples)
+    if isinstance(source, str) and source in (getattr(dataset, "column_names", None) or ()) and is_table(dataset):
+        return dataset.with_format("arrow", columns=[source])[:][source].to_pylist()  # no other column is decoded
     try:
         return getattr(dataset, source) if isinstance(source, str) else source(dataset)
     except (AttributeError, LookupError) as error:
-        raise UnlearningError(f"`ids={source!r}` gives no ids for a {type(dataset).__name__}: {error}") from error
+        cause = f"its columns are {first_few(dataset.column_names)}" if is_table(dataset) else error
+        raise UnlearningError(f"`ids={source!r}` gives no ids for a {type(dataset).__name__}: {cause}") from error
 
 
 def _table(values: Any, length: int) -> Ids:

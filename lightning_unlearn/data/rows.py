@@ -6,18 +6,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
+from lightning.pytorch.utilities.seed import isolate_rng
 from numpy.typing import NDArray
 from torch.utils import data
 from torch.utils.data import DataLoader, Subset
 
-from lightning_unlearn.data.ids import IdSource, Indices, Roots, as_indices
+from lightning_unlearn.data import samplers
+from lightning_unlearn.data.ids import IdSource, Indices, Roots
+from lightning_unlearn.data.samplers import custom_sampler, groups_rows, sampler_of
 from lightning_unlearn.records.history import Scheme
 from lightning_unlearn.records.idsets import Ids, contains
 
-_WHOLE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, data.WeightedRandomSampler)
-_LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
 _SETTINGS = (
     *("num_workers", "collate_fn", "pin_memory", "timeout", "multiprocessing_context"),
     *("generator", "prefetch_factor", "persistent_workers", "in_order"),
@@ -39,10 +38,8 @@ def why_opaque(loader: Any) -> str | None:
         return "its data set is a stream"
     if type(loader).__iter__ is not DataLoader.__iter__:
         return f"{type(loader).__name__} iterates in its own way"
-    if loader.batch_sampler is not None and type(loader.batch_sampler) is not data.BatchSampler:
-        return f"it has the custom batch sampler {type(loader.batch_sampler).__name__}"
-    if type(sampler := sampler_of(loader)) not in (*_WHOLE, *_LISTS, data.SubsetRandomSampler):
-        return f"it has the custom sampler {type(sampler).__name__}"
+    if (sampler := custom_sampler(loader)) is not None and not samplers.survey(loader):
+        return f"it has the custom {'batch ' * groups_rows(loader)}sampler {type(sampler).__name__}, which picks rows"
     return None
 
 
@@ -66,7 +63,7 @@ class Rows:
         if within is not None and within.include(roots):
             roots = within
         positions = roots.positions(loader.dataset)
-        indices = _served(sampler_of(loader), len(positions))
+        indices = samplers.served(loader, len(positions))
         return cls(loader, indices, roots.ids(positions[indices], ids), roots, roots.scheme(ids))
 
     def __len__(self) -> int:
@@ -79,7 +76,7 @@ class Rows:
 
     @property
     def batch_size(self) -> int | None:
-        """The loader's batch size, or `None` if the data set serves whole batches."""
+        """The loader's batch size, or `None` if the data set serves whole batches or the batch sampler states none."""
         return getattr(self.source.batch_sampler, "batch_size", None)
 
     @property
@@ -117,29 +114,37 @@ class Rows:
         dataset = self.dataset
         settings = {name: getattr(self.source, name) for name in _SETTINGS}
         settings["worker_init_fn"] = self.start_worker
-        if "batch_sampler" not in options:
+        own = not options.keys() & {"batch_sampler", "sampler", "shuffle"}
+        if own and groups_rows(self.source):
+            options = {name: value for name, value in options.items() if name != "drop_last"}
+            settings["batch_sampler"] = self._sampler(dataset)
+        elif "batch_sampler" not in options:
             settings["batch_size"] = self.batch_size
-            settings["drop_last"] = getattr(self.source.batch_sampler, "drop_last", False)
-            if not options.keys() & {"sampler", "shuffle"}:
-                settings["sampler"] = self._restricted_sampler(dataset)
+            settings["drop_last"] = bool(getattr(self.source.batch_sampler, "drop_last", False))
+            settings["sampler"] = self._sampler(dataset) if own else None
         return DataLoader(dataset, **settings | options)
 
-    def _restricted_sampler(self, dataset: Subset[Any]) -> data.Sampler[int] | None:
-        old = sampler_of(self.source)
-        if isinstance(old, data.DistributedSampler):
-            return data.DistributedSampler(dataset, old.num_replicas, old.rank, old.shuffle, old.seed, old.drop_last)
-        if isinstance(old, data.SubsetRandomSampler):
-            return data.RandomSampler(dataset, generator=old.generator)
-        if isinstance(old, data.RandomSampler):
-            draws = len(self) if old.num_samples == len(old.data_source) else old.num_samples
-            return data.RandomSampler(dataset, old.replacement, draws, old.generator)
-        if isinstance(old, data.WeightedRandomSampler):
-            draws = len(self) if old.num_samples == len(old.weights) else old.num_samples
-            weights: Any = old.weights[torch.from_numpy(self.indices)]
-            return data.WeightedRandomSampler(
-                weights, draws if old.replacement else min(draws, len(self)), old.replacement, old.generator
-            )
-        return None
+    def sampler_assumptions(self) -> list[str]:
+        """What a training on `loader` must assume, since the user's sampler was made with the forgotten rows."""
+        sentences = ["The sampler's weights for the retained rows do not depend on the forgotten rows."] * self.weighted
+        for part in self.parts:
+            if (sampler := custom_sampler(part.source)) is not None:
+                with isolate_rng(include_cuda=False):
+                    anew = samplers.rebuilt(part.source, part.dataset, part.indices) is not None
+                sentences.append(
+                    f"The {type(sampler).__name__} was made anew for the retained rows. Its other arguments do not "
+                    "depend on the forgotten ones."
+                    if anew
+                    else f"The forgotten rows were taken out of what the {type(sampler).__name__} serves. How it "
+                    "groups and orders the retained rows carries nothing of them."
+                )
+        return sentences
+
+    def _sampler(self, dataset: Subset[Any]) -> Any:
+        if custom_sampler(self.source) is None:
+            return samplers.restricted(sampler_of(self.source), dataset, self.indices)
+        new = samplers.rebuilt(self.source, dataset, self.indices)
+        return samplers.sieved(self.source, self.indices) if new is None else new
 
 
 def start_worker(loader: DataLoader[Any]) -> Callable[[int], None] | None:
@@ -151,17 +156,3 @@ def _start_worker(function: Callable[[int], None], number: int) -> None:
     worker: Any = data.get_worker_info()
     object.__setattr__(worker, "dataset", worker.dataset.dataset)  # where such functions look for it
     function(number)
-
-
-def sampler_of(loader: DataLoader[Any]) -> Any:
-    """What picks a loader's rows."""
-    return getattr(loader.batch_sampler, "sampler", loader.sampler)
-
-
-def _served(sampler: Any, length: int) -> Indices:
-    if isinstance(sampler, data.WeightedRandomSampler):
-        return as_indices(sampler.weights.nonzero(), length)
-    if isinstance(sampler, _WHOLE):
-        source = getattr(sampler, "dataset" if isinstance(sampler, data.DistributedSampler) else "data_source")
-        return as_indices(range(len(source)), length)
-    return as_indices(sampler.indices if isinstance(sampler, data.SubsetRandomSampler) else sampler, length)

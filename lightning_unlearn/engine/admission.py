@@ -5,16 +5,17 @@ from collections.abc import Iterator
 
 import numpy as np
 from lightning.pytorch import LightningModule, Trainer, callbacks
+from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_unlearn._lightning import tuners
 from lightning_unlearn._lightning.callbacks import callbacks_of
-from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.data.samplers import custom_sampler
 from lightning_unlearn.data.sources import Ability, why_unable
 from lightning_unlearn.engine.algorithm import Algorithm
 from lightning_unlearn.engine.needs import Additions, Liberty
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError
-from lightning_unlearn.records.idsets import contains, name_some, tally
+from lightning_unlearn.records.idsets import Ids, contains, name_some, tally
 
 _ACTING = (
     callbacks.BaseFinetuning,
@@ -40,21 +41,35 @@ def admit_trainer(algorithm: Algorithm, trainer: Trainer, model: LightningModule
 
 def admit_rows(algorithm: Algorithm, run: Run) -> None:
     """Refuse data that lacks an ability, or has rows that the guarantee does not cover."""
-    name, needs, rows, history = algorithm.name, algorithm.needs, run.rows, run.history
-    if problem := why_unable(run.opaque if rows is None else rows.source, needs.rows):
-        raise UnlearningError(f"{name} cannot pick and count the rows of this training data: {problem}.")
+    name, needs, rows = algorithm.name, algorithm.needs, run.rows
+    if run.stream is not None:
+        if needs.rows is not Ability.NONE and not needs.streams:
+            raise UnlearningError(
+                f"{name} picks and counts its rows before it reads them, so it cannot train on a stream. Pass a "
+                "map-style data set, or use Retrain, NoisyFinetune or a linear head."
+            )
+    elif problem := why_unable(run.opaque if rows is None else rows.source, needs.rows):
+        hint = " Or wrap a stream in `Stream`." * needs.streams
+        raise UnlearningError(f"{name} cannot pick and count the rows of this training data: {problem}.{hint}")
     if needs.shared_folder:
         run.require_shared_folder()
     if rows is None:
         return
     if Ability.COUNT in needs.rows and not len(rows):
         raise UnlearningError("No row is left to train on.")
-    if needs.additions is not Additions.ANY and len(history.trained):
-        _refuse_additions(algorithm, run, rows)
+    if Ability.POSITION in needs.rows and (rows.weighted or custom_sampler(rows.source) is not None):
+        rank_zero_warn(
+            f"{name} makes its own batches, in which every row counts the same. The loader's sampler only says which "
+            f"rows there are.{' To weigh classes, use `Ridge(class_weight=...)`.' * rows.weighted}"
+        )
+    admit_ids(algorithm, run, rows.ids)
 
 
-def _refuse_additions(algorithm: Algorithm, run: Run, rows: Rows) -> None:
-    history, (ids, counts) = run.history, tally(rows.ids)
+def admit_ids(algorithm: Algorithm, run: Run, each: Ids) -> None:
+    """Refuse rows, given by the id of `each`, that the guarantee does not let a later fit add."""
+    if algorithm.needs.additions is Additions.ANY or not len(run.history.trained):
+        return
+    history, (ids, counts) = run.history, tally(each)
     if len(new := ids[~contains(history.trained, ids)]):
         raise UnlearningError(
             f"{algorithm.name}'s guarantee does not cover rows added after its first fit, but the training data has "
@@ -82,4 +97,7 @@ def _liberties(trainer: Trainer, model: LightningModule) -> Iterator[tuple[Liber
             yield Liberty.VARYING_ACCUMULATION, f"has one sampling rate, which a {kind} would change. Remove it."
         if isinstance(callback, _ACTING):
             problem = f"trains its members in stages of their own, which the Trainer's {kind} would not reach."
-            yield Liberty.ACTING_CALLBACKS, f"{problem} Return it from the member's `configure_callbacks` instead."
+            yield (
+                Liberty.ACTING_CALLBACKS,
+                f"{problem} Remove it. Under SISA, a member's `configure_callbacks` may return it.",
+            )

@@ -26,10 +26,11 @@ def apart(rows: Rows) -> list[str]:
 def agree_on_rows(run: Run, needs: Needs, source: IdSource) -> list[str]:
     """Refuse ranks that disagree on their rows, and return what is left to assume."""
     ranks, rows = run.ranks, run.rows
-    if ranks.size == 1:
-        return []
-    ranks.agree(rows is None, "Only some ranks have training data whose rows can be told. Give all the same loader.")
-    if rows is None:
+    kind = rows is None, run.stream is None
+    ranks.agree(kind, "Only some ranks have training data whose rows can be told. Give all the same loader.")
+    if rows is None and run.stream is not None:
+        run.stream.agree()
+    if rows is None or ranks.size == 1:
         return []
     order = np.argsort(rows.ids, kind="stable")
     if len(set(ranks.gather(fingerprint(rows.ids[order])))) > 1:

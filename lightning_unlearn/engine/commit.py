@@ -35,6 +35,8 @@ from lightning_unlearn.store.state import Digests, plain_name, write_state
 def commit(method: Method, algorithm: Algorithm, run: Run, outcome: Outcome, cost: dict[str, Any]) -> Certificate:
     """Certify the model in hand. The ledger's one transaction puts everything in use, or nothing."""
     history, lineage, needs = run.history, run.lineage, algorithm.needs
+    if run.stream is not None:
+        run.ranks.on_zero(run.stream.certify)
     digests = Digests.of(run.model, known={name: run.before.each[name] for name in algorithm.untouched(run.model)})
     run.ranks.agree(digests.model, "The ranks ended with different weights, so no certificate is issued.")
     run.assumptions += unreset(run) if needs.forgets_rows else []
@@ -137,6 +139,8 @@ def _certificate(
         retained = None if run.rows is None else len(run.rows)
     elif needs.reads_retained and run.rows is not None:  # `retain=` may have given fewer
         retained = min(int(history.counts.sum()) - forgotten, run.pooled_rows or len(run.rows))
+    elif run.stream is not None and run.stream.retained is not None:
+        retained = run.stream.retained
     certificate = Certificate(
         method=name,
         created=now(),

@@ -15,6 +15,7 @@ from lightning_unlearn._lightning.inner import noting_changed_flags
 from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn.data.ids import check_scheme
 from lightning_unlearn.data.several import is_several, why_unlisted
+from lightning_unlearn.data.stream import StreamSource
 from lightning_unlearn.data.wrappers import split_of
 from lightning_unlearn.engine import locate, positions
 from lightning_unlearn.engine.admission import admit, admit_trainer
@@ -33,6 +34,7 @@ from lightning_unlearn.engine.needs import Loop
 from lightning_unlearn.engine.queued import barred_ids
 from lightning_unlearn.engine.rehearsal import Rehearsal
 from lightning_unlearn.engine.run import Run
+from lightning_unlearn.engine.streaming import SCHEME, Streaming
 from lightning_unlearn.engine.training_data import pooled, screen, takes_several, training_rows, validation_without
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.history import Facts, History
@@ -173,6 +175,13 @@ class Fitting:
         run, facts = self.run, self.run.history.facts
         if loader is None:
             raise UnlearningError("`fit` got no training data. Pass `train_dataloaders=` or `datamodule=`.")
+        if source := StreamSource.of(loader):
+            run.stream = run.stream or Streaming(run, fitting=True)
+            run.rows, run.opaque, self.served = None, run.stream.open(source, "the training data"), None
+            return False
+        if run.stream is not None:  # the loaders are being reloaded
+            run.stream.record()
+            run.stream = None
         rows = training_rows(loader, self.method.ids, several=takes_several(self.needs, run.history))
         run.rows, run.opaque, self.served = None, loader, None
         if rows is None:
@@ -203,6 +212,8 @@ class Fitting:
             raise UnlearningError("Every row of this training data has been forgotten. Nothing is left to train on.")
         if rows.scheme.positions and self.started is None:
             facts.marks, facts.split_of = positions.mark(rows.roots, run.rows.ids, loader), split_of(rows.roots)
+        if len(run.rows) < len(rows) and not self.needs.prepared:
+            run.assumptions += run.rows.sampler_assumptions()
         return len(run.rows) < len(rows)
 
     def _val_loaders(self, loaders: Any) -> Any:
@@ -245,10 +256,10 @@ class Fitting:
 
     def _record(self) -> None:
         history, ledger, rows = self.run.history, self.run.lineage.ledger, self.run.rows
-        facts = history.facts
+        facts, stream = history.facts, self.run.stream
         if facts.method != self.method.name:  # the other method's state no longer fits the weights
             facts.method, facts.state = self.method.name, {}
-        facts.tracked &= rows is not None
+        facts.tracked &= rows is not None or stream is not None
         facts.callback = self.method.token
         facts.finders |= tuners.finders_of(self.trainer, self.model)
         facts.steered |= steers_by_metrics(self.trainer)
@@ -258,8 +269,11 @@ class Fitting:
             merged = merge([(history.trained, history.counts), self.served])
             if not (np.array_equal(merged[0], history.trained) and np.array_equal(merged[1], history.counts)):
                 trained = history.trained, history.counts = merged
+        elif stream is not None:
+            facts.scheme, facts.stream_key = facts.scheme or SCHEME, facts.stream_key or stream.source.key
+            trained = stream.news() if self.needs.loop is Loop.OWN else None
         names: tuple[str, ...] = ("method", "state", "tracked", "callback", "scheme", "eval_modules", "assumptions")
-        names += ("marks", "split_of", "finders", "steered", "frozen", "constants")
+        names += ("marks", "split_of", "finders", "steered", "frozen", "constants", "stream_key")
         changes = {name: getattr(facts, name) for name in names}
         self.ranks.on_zero(lambda: ledger.create(history) if self.is_new else ledger.record_fit(trained, **changes))
         self.is_new = False
@@ -268,7 +282,12 @@ class Fitting:
         """Before a checkpoint or after a failure, from which a later fit may go on. It needs no other rank."""
         learnt = self.watch.note() if self._opened else {}
         if self.started is not None and self.ranks.rank == 0:
+            self._record_stream()
             record_attributes(self.run, learnt)
+
+    def _record_stream(self) -> None:
+        if self.run.stream is not None and self.needs.loop is not Loop.OWN:  # there, the ids go with the state
+            self.run.stream.record()
 
     def end(self) -> None:
         """Note the final weights, by which a model without a stamp is known again."""
@@ -282,6 +301,7 @@ class Fitting:
 
         def record() -> None:
             facts = run.history.facts
+            self._record_stream()
             digests = Digests.of(self.model)
             if self.descent:
                 self.descent.note(digests)
@@ -294,6 +314,7 @@ class Fitting:
                 weights=weights,
                 training_seconds=facts.training_seconds + seconds,
                 logged_steps=steps,
+                stream_varies=facts.stream_varies,
                 learnt_attributes=sorted({*facts.learnt_attributes, *self.computed}),
                 steered=facts.steered or steers_by_metrics(self.trainer),
                 constants=habits.constants(digests),

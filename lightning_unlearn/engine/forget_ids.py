@@ -9,20 +9,25 @@ import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_unlearn.data.ids import IdSource, Roots, as_ids, check_scheme
+from lightning_unlearn.data.ids import IdSource, Roots, as_ids, check_scheme, is_table
 from lightning_unlearn.data.request_files import read_request
 from lightning_unlearn.data.rows import Rows, why_opaque
+from lightning_unlearn.data.stream import Stream, StreamSource
 from lightning_unlearn.data.wrappers import Beneath
 from lightning_unlearn.engine.marks import share_a_field
 from lightning_unlearn.engine.positions import mark, reordered
+from lightning_unlearn.engine.streaming import SCHEME
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.history import History, Scheme
 from lightning_unlearn.records.idsets import Ids, contains, name_some, union
 
 
 def forget_ids(forget: Any, source: IdSource, history: History, known: Roots | None) -> Ids:
-    """The distinct ids of a request. No forgotten row is read. `known` is the training data's root, if at hand."""
-    if isinstance(forget, DataLoader | Dataset):
+    """The distinct ids of a request. Only a stream is read. `known` is the training data's root, if at hand."""
+    if stream := StreamSource.of(DataLoader(forget) if isinstance(forget, Stream) else forget):
+        check_scheme(SCHEME, history.facts.scheme, "the forget set")
+        return stream.ids()
+    if isinstance(forget, DataLoader | Dataset) or is_table(forget):
         return union([_ids_of_rows(forget, source, history, known)])
     facts = history.facts
     ids = union([listed_ids("forget", forget, facts.scheme, history.trained if facts.tracked else None)])

@@ -43,6 +43,7 @@ class Needs:
 
     Attributes:
         rows: What the training data must be able to do.
+        streams: It reads a `Stream` itself, although that lacks the abilities in `rows`.
         additions: The new rows that its guarantee covers.
         forbids: What its guarantee or its loop cannot bear.
         prepared: It must be there during `fit`, owns `lineage.state`, and refuses any other method's lineage.
@@ -58,6 +59,7 @@ class Needs:
     """
 
     rows: Ability = Ability.NONE
+    streams: bool = False
     additions: Additions = Additions.ANY
     forbids: Liberty = Liberty.NONE
     prepared: bool = False

@@ -40,7 +40,8 @@ def drawing_anew(run: Run, sources: Sources, *, reads_rows: bool) -> Iterator[No
     theirs did. The caller gets its own state back.
     """
     loaders = [part.source for part in run.rows.parts] if run.rows else []
-    data = [run.opaque, *loaders, sources.val, sources.built_val, sources.datamodule]
+    streams = [run.stream.source.loader, *run.stream.source.streams] if run.stream else []
+    data = [run.opaque, *streams, *loaders, sources.val, sources.built_val, sources.datamodule]
     holders = [*data, run.model, *callbacks_of(run.trainer)] if reads_rows else []
     seed = derive_seed("request", os.environ.get("PL_GLOBAL_SEED"))
     own = torch.initial_seed() if run.history.facts.watched and not SeedWatch.reseeded_in_a_run else None

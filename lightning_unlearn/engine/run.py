@@ -15,8 +15,10 @@ from torch.utils.data import DistributedSampler
 from lightning_unlearn._lightning.in_step import in_step
 from lightning_unlearn._lightning.inner import training_flags
 from lightning_unlearn._namespaces import rehomed
-from lightning_unlearn.data.rows import Rows, sampler_of
+from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.data.samplers import sampler_of
 from lightning_unlearn.engine.ranks import Ranks
+from lightning_unlearn.engine.streaming import Streaming
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.noise import new_key
 from lightning_unlearn.records.files import appears
@@ -35,7 +37,8 @@ class Run:
         history: The ledger before this run. `history.facts.state` is the method's.
         before: The digests of the model in hand, which may be an older one of the lineage.
         rows: What a fit trains on, or a request retains. `None` if the data is opaque, or the method reads none.
-        opaque: The training data where its rows cannot be told, as for a stream.
+        opaque: The training data where its rows cannot be listed. That of a `Stream` drops the forgotten ones.
+        stream: With a `Stream`, what keeps its ids. Call its `record` on rank 0 before any weights are stored.
         removed: The sorted ids that this request takes out of the model.
         forgotten: The sorted ids of all requests, this one included. In a fit, those of open tickets too.
         validation: Builds the validation data without the forgotten rows, or gives `None`.
@@ -57,6 +60,7 @@ class Run:
     before: Digests
     rows: Rows | None = None
     opaque: Any = None
+    stream: Streaming | None = None
     removed: Ids = field(default_factory=lambda: NO_IDS)
     forgotten: Ids = field(default_factory=lambda: NO_IDS)
     validation: Callable[[], Any] = lambda: None
@@ -96,13 +100,18 @@ class Run:
         if size and share < size:  # which `drop_last` would leave without a batch
             return rows.loader(drop_last=False)
         lone = size and share > size and share % size == 1  # a request may leave a last batch that BatchNorm refuses
-        if lone and any(isinstance(module, _BatchNorm) for module in self.model.modules()):
-            return rows.loader(drop_last=True)
-        return rows.loader()
+        return rows.loader(drop_last=True) if lone and self.has_batch_norm else rows.loader()
+
+    @property
+    def has_batch_norm(self) -> bool:
+        """Whether the model may refuse a batch of one row."""
+        return any(isinstance(module, _BatchNorm) for module in self.model.modules())
 
     def in_step(self, loaders: Any) -> Any:
         """Training data for Lightning's loop, in which a rank that is left with fewer batches starts over."""
-        return loaders if self.ranks.size == 1 else rehomed(self.trainer, in_step(loaders, self.ranks.gather))
+        if self.ranks.size == 1 or self.stream:  # which keeps itself in step
+            return loaders
+        return rehomed(self.trainer, in_step(loaders, self.ranks.gather))
 
     def save_state(self, state: dict[str, Any]) -> None:
         """Store the method's JSON state during a fit, in one transaction. A request returns it in its `Outcome`."""

@@ -11,12 +11,15 @@ from torch.utils.data import DataLoader
 from lightning_unlearn._lightning.host import loaders_in, map_loaders
 from lightning_unlearn.data.ids import IdSource, Roots, check_scheme
 from lightning_unlearn.data.rows import Rows, dataset_of, why_opaque
+from lightning_unlearn.data.samplers import custom_sampler
 from lightning_unlearn.data.several import SeveralRows, is_several, why_unlisted
 from lightning_unlearn.data.sources import Ability, why_unable
+from lightning_unlearn.data.stream import Screened, StreamSource
 from lightning_unlearn.engine.needs import Needs
 from lightning_unlearn.engine.ranks import Ranks
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.engine.screening import forgotten_beneath, screened
+from lightning_unlearn.engine.streaming import Streaming
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.history import History
 from lightning_unlearn.records.idsets import NO_IDS, Counts, Ids, contains, merge, name_some, tally, union, without
@@ -37,6 +40,10 @@ def training_rows(loaders: Any, ids: IdSource, *, several: bool = True) -> Rows 
     if several and is_several(loaders) and not why_unlisted(loaders):
         with suppress(UnlearningError):
             return SeveralRows.among(loaders, ids)
+    if several and custom_sampler(loaders) is not None:  # release 0.1 read no ids behind one
+        with suppress(UnlearningError):
+            return rows_of(loaders, ids)
+        return None
     return rows_of(loaders, ids)
 
 
@@ -53,7 +60,7 @@ def pooled(ranks: Ranks, rows: Rows | None) -> tuple[Ids, Counts]:
 
 def why_underived(run: Run, loader: Any, rows: Rows | None) -> str | None:
     """Why a request cannot tell the retained rows from this training data, with the remedy, or `None`."""
-    if rows is not None and run.history.facts.tracked:
+    if (rows is not None and run.history.facts.tracked) or StreamSource.of(loader):
         return None
     cause = "a fit read rows without ids"
     if rows is None and (opaque := why_unlisted(loader)):
@@ -62,7 +69,7 @@ def why_underived(run: Run, loader: Any, rows: Rows | None) -> str | None:
         cause = "`ids=` does not name the rows of all the loaders, or a fit read rows without ids"
     return (
         f"The retained rows cannot be derived, because {cause}. Pass `retain=` to `unlearn`, a loader of the training "
-        "data without any row forgotten so far."
+        "data without any row forgotten so far. A stream needs none if it is wrapped in `Stream`."
     )
 
 
@@ -74,6 +81,10 @@ def retain_from_fit(run: Run, loader: Any, rows: Rows | None, served: Ids) -> No
             "The retained rows are needed, and no training data is at hand, as in a new process or after a spawned "
             "fit. Pass `train_dataloaders=` or `datamodule=`, as you did to `fit`."
         )
+    if source := StreamSource.of(loader):
+        run.stream = Streaming(run)
+        run.opaque = run.stream.open(source, "the training data")
+        return
     if (problem := why_underived(run, loader, rows)) or rows is None:
         raise UnlearningError(problem)
     check_scheme(rows.scheme, history.facts.scheme, "the training data")
@@ -92,6 +103,10 @@ def retain_as_given(run: Run, retain: Any, ids: IdSource, known: Roots | None) -
         raise UnlearningError(
             f"`retain` must be a DataLoader or other batches that can be read more than once, but {problem}."
         )
+    if source := StreamSource.of(retain):
+        run.stream = Streaming(run, given=True)
+        run.opaque = run.stream.open(source, "`retain`")
+        return
     scheme = run.history.facts.scheme
     rows = identified(retain, run, ids, known)
     if rows is None:
@@ -107,6 +122,8 @@ def validation_without(run: Run, build: Callable[[], Any], ids: IdSource, known:
     """From a function that builds the user's validation data to one that leaves the forgotten rows out of it."""
 
     def clean(loader: Any) -> Any:
+        if (stream := _screened_stream(loader, run)) is not None:
+            return stream
         rows = identified(loader, run, ids, known)
         if rows is None:
             run.assumptions.append("The validation data, whose rows have no known ids, holds no forgotten row.")
@@ -128,7 +145,7 @@ def screen(loaders: Any, run: Run, ids: IdSource, known: Roots | None, what: str
 
     def one(loader: Any) -> Any:
         if (dataset := dataset_of(loader)) is None:
-            return loader
+            return _screened_stream(loader, run) or loader
         rows = identified(DataLoader(dataset), run, ids, known)
         gone = (
             forgotten_beneath(dataset, run.forgotten, ids, known)
@@ -139,7 +156,14 @@ def screen(loaders: Any, run: Run, ids: IdSource, known: Roots | None, what: str
             gone = contains(run.forgotten, rows.ids)
         return loader if gone is None else screened(loader, gone, what)
 
-    return map_loaders(one, loaders) if any(isinstance(leaf, DataLoader) for leaf in loaders_in(loaders)) else loaders
+    loads = any(isinstance(leaf, DataLoader) or StreamSource.of(leaf) for leaf in loaders_in(loaders))
+    return map_loaders(one, loaders) if loads else loaders
+
+
+def _screened_stream(loader: Any, run: Run) -> Screened | None:
+    """A Stream's ids are names, which say nothing about rows that are known by their positions."""
+    source, scheme = StreamSource.of(loader), run.history.facts.scheme
+    return None if source is None or (scheme and scheme.positions) else Screened(source, run.forgotten)
 
 
 def identified(loader: Any, run: Run, ids: IdSource, known: Roots | None) -> Rows | None:
@@ -161,6 +185,6 @@ def _retained(run: Run, rows: Rows, served: Ids) -> Rows:
     keep = ~contains(union([run.forgotten, unseen]), rows.ids)
     if not keep.any():
         raise UnlearningError("None of the retained rows is in the training data given. Pass the data that `fit` saw.")
-    if rows.weighted:
-        run.assumptions.append("The sampler's weights for the retained rows do not depend on the forgotten rows.")
-    return rows.select(keep)
+    retained = rows.select(keep)
+    run.assumptions += retained.sampler_assumptions()
+    return retained

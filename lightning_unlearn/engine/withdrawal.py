@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_unlearn.data.ids import Roots
 from lightning_unlearn.data.rows import dataset_of
+from lightning_unlearn.data.samplers import custom_sampler
 from lightning_unlearn.data.several import is_several
 from lightning_unlearn.engine import positions, training_data
 from lightning_unlearn.engine.agreement import agree_on_rows
@@ -42,11 +43,13 @@ class Withdrawal(Scope):
         return True
 
     def _allow_own_ids(self) -> None:
-        """In release 0.1 the rows of several loaders had no ids, so a request with `retain=` could give any."""
+        """In release 0.1 several loaders or a custom sampler gave no ids, so with `retain=` a request gave any."""
         history, arguments = self.run.history, self.arguments
         facts, forget = history.facts, arguments.forget
         by_place = facts.tracked and facts.scheme is not None and facts.scheme.positions
-        if not (by_place and is_several(arguments.retain)) or len(history.forgotten) or len(history.pending):
+        custom = any(custom_sampler(loader) is not None for loader in (self.loader, arguments.retain))
+        unlisted = arguments.retain is not None and (custom or is_several(arguments.retain))
+        if not (by_place and unlisted) or len(history.forgotten) or len(history.pending):
             return
         if isinstance(forget, DataLoader | Dataset):
             return

@@ -143,6 +143,11 @@ class Ledger:
                 {number - 1: (number, text, cost, now()) for number, text, cost, _ in current},
             )
 
+    def record_rows(self, trained: tuple[Ids, Counts]) -> None:
+        """Replace the trained ids, which a stream has added to."""
+        with self._writing() as tables:
+            _write_trained(tables, *trained)
+
     def record_requests(self, requests: Sequence[Withdrawn]) -> None:
         """Record withdrawn ids before any work starts."""
         with self._writing() as tables:

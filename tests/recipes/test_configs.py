@@ -17,6 +17,7 @@ from torchvision import datasets, models
 from lightning_unlearn import UnlearningError
 from recipes.datasets import fashion_mnist
 from recipes.image_folder import ImageNet
+from recipes.image_shards import write_shards
 from recipes.participants import held_out, write_study
 from recipes.resnet import Backbone, Classifier
 from tests.recipes.commands import QUIET, checked, run, unlearn
@@ -38,7 +39,9 @@ CUTS = {
     ],
     "langevin": [*PROBE, "--trainer.max_steps=20", "--method.weight_decay=0.01", "--method.expected_forget=1"],
     "ridge": ["--model.num_classes=10"],  # with the real ResNet-50
+    "ridge_layers": ["--model.architecture=resnet18", "--model.num_classes=10", "--model.max_features=256"],
 }
+SHARDS = ["--config", RECIPES / "imagenet/shards.yaml", f"--data.rows={TRAIN}"]
 
 
 @pytest.fixture(scope="module")
@@ -69,8 +72,8 @@ def kernels(monkeypatch):
 
 
 def cut(name):
-    if name in ("langevin", "ridge"):
-        torch.save(models.get_model("resnet50" if name == "ridge" else SMALL).state_dict(), "data/public-resnet50.pt")
+    if backbone := {"langevin": SMALL, "ridge": "resnet50", "ridge_layers": "resnet18"}.get(name):
+        torch.save(models.get_model(backbone).state_dict(), "data/public-resnet50.pt")
     return ["--config", RECIPES / f"imagenet/{name}.yaml", *DATA, *QUIET, *CUTS[name]]
 
 
@@ -86,7 +89,7 @@ def weights(path):
 
 
 def test_no_config_is_left_out():
-    assert {path.stem for path in RECIPES.rglob("*.yaml")} == {*CUTS, "cifar10", "participants"}
+    assert {path.stem for path in RECIPES.rglob("*.yaml")} == {*CUTS, "shards", "cifar10", "participants"}
 
 
 @pytest.mark.parametrize(("name", "kind"), [("ridge", "exact"), ("langevin", "certified")])
@@ -99,6 +102,27 @@ def test_an_imagenet_head_forgets_without_the_images(tree, name, kind):
     assert (certificate.kind, certificate.num_forgotten, certificate.num_retained) == (kind, 3, TRAIN - 3)
     before = weights(f"checkpoints/imagenet/{name}/trained-0000.ckpt")
     assert not torch.equal(weights(clean)["head.weight"], before["head.weight"])
+
+
+def test_the_recommended_head_is_the_same_from_shards_as_from_a_folder_without_the_images(tree):
+    options = [*cut("ridge_layers"), "--trainer.precision=32"]
+    assert write_shards(Path("data/imagenet"), Path("data/imagenet-shards"), 13) == TRAIN
+    run("fit", *options, *SHARDS)
+    Path("keys.txt").write_text("\n".join(name.removesuffix(".JPEG") for name in tree[:8]))
+    certificate, clean = unlearn(*options, *SHARDS, "--forget=keys.txt")
+    assert (certificate.kind, certificate.num_forgotten, certificate.num_retained) == ("exact", 8, TRAIN - 8)
+    withdraw(tree[:8])
+    run("fit", *options, "--method.dirpath=fresh")
+    assert torch.equal(weights(clean)["head.weight"], weights("fresh/trained-0000.ckpt")["head.weight"])
+
+
+def test_imagenet_trains_from_shards(tree):
+    write_shards(Path("data/imagenet"), Path("data/imagenet-shards"), 13)
+    options = [*cut("noisy_finetune"), *SHARDS, "--method.steps=2", "--trainer.limit_val_batches=0"]
+    assert "needs its length" in run("fit", *options, "--data.rows=null", status=1)
+    run("fit", *options)
+    certificate, _ = unlearn(*options, "--id", tree[0].removesuffix(".JPEG"))
+    assert (certificate.kind, certificate.num_retained) == ("certified", TRAIN - 1)
 
 
 def test_imagenet_sisa_matches_a_fit_that_never_had_a_whole_class(tree):

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from tempfile import TemporaryFile
 
 import numpy as np
 from lightning.pytorch import LightningModule
 from torch import nn
 
 from lightning_unlearn.data.sources import Ability
+from lightning_unlearn.engine.admission import admit_ids
 from lightning_unlearn.engine.algorithm import Algorithm, Training
 from lightning_unlearn.engine.callback import UnlearningCallback
 from lightning_unlearn.engine.classes import Labels, samples, warn_of_classes
@@ -20,12 +22,14 @@ from lightning_unlearn.mechanisms.fixed_point import DIGIT_SCALES, memory_proble
 from lightning_unlearn.mechanisms.seeding import seeded
 from lightning_unlearn.methods.heads.caching import Caching
 from lightning_unlearn.methods.heads.encoder import Encoder
+from lightning_unlearn.methods.heads.features import FeatureRows, Records
 from lightning_unlearn.methods.heads.format_1 import upgraded
 from lightning_unlearn.methods.heads.health import Health
 from lightning_unlearn.methods.heads.store import Change, HeadState, HeadStore
+from lightning_unlearn.methods.heads.stream_pass import encode_stream, why_unread
 from lightning_unlearn.methods.heads.task import Head, Release
 from lightning_unlearn.modules.linear_probe import LinearProbe
-from lightning_unlearn.records.idsets import contains, without
+from lightning_unlearn.records.idsets import Ids, contains, without
 from lightning_unlearn.store import checkpoints
 from lightning_unlearn.store.backbones import BACKBONE_FILE
 from lightning_unlearn.store.state import Digests, combine, named_tensors, plain_name
@@ -51,7 +55,8 @@ class CachedHead(Algorithm, Head):
     """
 
     needs = Needs(
-        rows=Ability.COUNT | Ability.POSITION | Ability.REBATCH | Ability.EVEN,
+        rows=Ability.COUNT | Ability.POSITION | Ability.REBATCH,
+        streams=True,
         prepared=True,
         loop=Loop.OWN,
         reads_retained=False,
@@ -87,51 +92,77 @@ class CachedHead(Algorithm, Head):
         return model.public_names() if isinstance(model, LinearProbe) else ()
 
     def prepare(self, run: Run) -> Training:
-        probe, rows = self._probe(run), run.counted
+        probe = self._probe(run)
         for name, module in probe.backbone.named_modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
                 raise UnlearningError(
                     f"The backbone's {name!r} is a BatchNorm without running statistics, so each row's features would "
                     "carry those of its batch. Use one that tracks them."
                 )
-        store = self._store(run)
-        run.ranks.on_zero(lambda: self._check_memory(store.state.width))
-
-        def count() -> int:
-            unseen = store.unseen(rows.ids)
-            return store.state.rows + int(contains(unseen, rows.ids).sum() - store.index().counts(unseen).sum())
-
-        self.head.check_head(probe.num_classes, run.ranks.on_zero(count))
+        run.ranks.on_zero(lambda: self._check_memory(self._store(run).state.width))
+        if run.stream is None:
+            self._check_rows(run, run.counted.ids)
+        elif problem := why_unread(run.stream.source):
+            raise UnlearningError(f"{self.name} cannot take this stream's samples one by one: {problem}.")
         return _Fit(self, run)
+
+    def _check_rows(self, run: Run, ids: Ids) -> None:
+        def count() -> int:
+            unseen = (store := self._store(run)).unseen(ids)
+            return store.state.rows + int(contains(unseen, ids).sum() - store.index().counts(unseen).sum())
+
+        self.head.check_head(self._probe(run).num_classes, run.ranks.on_zero(count))
 
     def fit(self, run: Run) -> None:
         """Cache the rows that are new or have changed, and fit the head on all."""
-        probe, ranks, forgotten = self._probe(run), run.ranks, run.history.forgotten
+        probe, ranks = self._probe(run), run.ranks
         if not run.history.facts.state:  # as DDP would: a backbone may have been drawn at random on each rank
             ranks.broadcast_(named_tensors(probe).values())
         run.before = Digests.of(probe)  # it may have been cast since the fit began
         old = self._own_store(run)
         key = run.noise_key(self.noise_seed, "fit", old.state.generation)
-        health, waiting = Health(old, forgotten), without(run.forgotten, forgotten)
-        caching = Caching(Encoder(run, probe, run.counted, old.state.raw), old)
         with _undone_on_failure(run, old), seeded(probe.seed, run.device):
-            due = caching.due(ranks.on_zero(health.damaged_ids))
-            change = ranks.on_zero(lambda: health.change(self.head, due, fitting=True))
-            caching.store = ranks.on_zero(lambda: upgraded(caching.store, change))
-            new = caching.append(due, self.check_store)
-            ranks.together(lambda: self._check_frozen(run))
-
-            def fit() -> tuple[Release, HeadState]:
-                store = caching.store.with_rows(new.ids, due, forgotten) if len(new) else caching.store
-                task, queued = store.task(change, len(new), run.device, key), health.index.find(waiting)
-                withheld = replace(task.removed, count=len(queued), only=queued) if len(queued) else None
-                task = replace(task, fitting=True, withheld=withheld)
-                return self._keep(probe, store, change, lambda: self.head.fit_head(task))
-
-            release, state = ranks.on_zero(fit)
+            if run.stream is None:
+                release, state = self._fit_rows(Encoder(run, probe, run.counted, old.state.raw), old, key)
+            else:
+                release, state = self._fit_stream(run, old, key)
         run.save_state(state.as_json())
         probe.head.assign(release.weight, release.form, release.spread, release.log_prior)
         ranks.on_zero(HeadStore(old.folder, state).tidy)
+
+    def _fit_rows(self, encoder: Encoder, old: HeadStore, key: bytes) -> tuple[Release, HeadState]:
+        run, ranks, forgotten = encoder.run, encoder.run.ranks, encoder.run.history.forgotten
+        health, caching, waiting = Health(old, forgotten), Caching(encoder, old), without(run.forgotten, forgotten)
+        due = caching.due(ranks.on_zero(health.damaged_ids))
+        change = ranks.on_zero(lambda: health.change(self.head, due, fitting=True))
+        caching.store = ranks.on_zero(lambda: upgraded(caching.store, change))
+        new = caching.append(due, self.check_store)
+        ranks.together(lambda: self._check_frozen(run))
+
+        def fit() -> tuple[Release, HeadState]:
+            store = caching.store.with_rows(new.ids, due, forgotten) if len(new) else caching.store
+            task, queued = store.task(change, len(new), run.device, key), health.index.find(waiting)
+            withheld = replace(task.removed, count=len(queued), only=queued) if len(queued) else None
+            task = replace(task, fitting=True, withheld=withheld)
+            return self._keep(encoder.probe, store, change, lambda: self.head.fit_head(task))
+
+        return ranks.on_zero(fit)
+
+    def _fit_stream(self, run: Run, old: HeadStore, key: bytes) -> tuple[Release, HeadState]:
+        def check(records: Records) -> None:
+            rows = FeatureRows(records, len(records))
+            self.check_store(replace(old.state, regression=rows.regression, multilabel=rows.multilabel))
+
+        def fit() -> tuple[Release, HeadState]:
+            assert stored is not None
+            admit_ids(self, stored.run, stored.rows.ids)
+            self._check_rows(stored.run, stored.rows.ids)
+            return self._fit_rows(stored, old, key)
+
+        with TemporaryFile(dir=run.lineage.folder) if run.ranks.rank == 0 else nullcontext() as file:
+            stored = encode_stream(run, self._probe(run), old.state.raw, file, check)
+            run.ranks.together(lambda: self._check_frozen(run))
+            return run.ranks.on_zero(fit)
 
     def check(self, run: Run) -> Change:
         if not run.history.facts.state:

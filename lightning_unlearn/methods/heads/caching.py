@@ -62,7 +62,7 @@ class Caching:
                 "old and new features agree; or pass every row, to cache them all again."
             )
         changed, everything = NO_IDS, len(differences) == len(known)
-        if differences.any():
+        if differences.any() or (self.encoder.free and not everything):
             changed, everything = self._changed(known, index, compared), True
         due = union([renewed, changed])
         given, counts = tally(order.ids[contains(due, order.ids)])

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -45,11 +45,12 @@ class Encoder:
     raw: bool
     alone: bool = False
     largest: int = 0
+    free: ClassVar[bool] = False  # reading a row costs next to nothing
 
     @property
     def size(self) -> int:
-        """The loader's batch size."""
-        return self.rows.batch_size or 1
+        """The loader's batch size, if its batch sampler states one."""
+        return self.rows.batch_size or 32
 
     @property
     def rounding(self) -> float:

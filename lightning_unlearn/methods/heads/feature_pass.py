@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
+from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.methods.heads.encoder import ROUGH, Encoder
 from lightning_unlearn.methods.heads.features import Records, joined
@@ -23,12 +25,11 @@ def encode_rows(encoder: Encoder, order: Order, done: int = 0, title: str = "Cac
     """
     run, ranks, size = encoder.run, encoder.run.ranks, encoder.size
     batches = order[done:].cut(size)
-    each = max(1, min(_ROUND_BYTES // (2 * encoder.probe.width * ranks.size), _ROUND_ROWS) // size)
-    quiet = ranks.rank > 0 or not getattr(run.trainer.progress_bar_callback, "is_enabled", False)
-    with tqdm(desc=title, initial=done, total=len(order), unit="row", disable=quiet, leave=False, delay=1) as bar:
+    each = batches_in_a_round(encoder.probe.width, size, ranks.size)
+    with progress_bar(run, title, done, len(order)) as bar:
 
         def own() -> Iterator[Records]:
-            for records in _spot_checked(encoder, batches[ranks.rank :: ranks.size]):
+            for records in spot_checked(encoder, batches[ranks.rank :: ranks.size]):
                 bar.update(min(len(records) * ranks.size, len(order) - bar.n))
                 yield records
 
@@ -38,12 +39,23 @@ def encode_rows(encoder: Encoder, order: Order, done: int = 0, title: str = "Cac
             yield joined([share[turn] for turn in range(len(shares[0])) for share in shares if turn < len(share)])
 
 
-def _spot_checked(encoder: Encoder, batches: list[Order]) -> Iterator[Records]:
+def batches_in_a_round(width: int, size: int, ranks: int) -> int:
+    """How many each rank makes between two meetings."""
+    return max(1, min(_ROUND_BYTES // (2 * width * ranks), _ROUND_ROWS) // size)
+
+
+def progress_bar(run: Run, title: str, done: int = 0, total: int | None = None) -> Any:
+    """One of rows, which shows if the Trainer's own does."""
+    quiet = run.ranks.rank > 0 or not getattr(run.trainer.progress_bar_callback, "is_enabled", False)
+    return tqdm(desc=title, initial=done, total=total, unit="row", disable=quiet, leave=False, delay=1)
+
+
+def spot_checked(encoder: Encoder, batches: list[Order], first: int = 0) -> Iterator[Records]:
     """Each batch's records. Of batches 0, 1, 2, 4, 8 and so on, some rows are read again without the others.
 
     So are those of a batch with longer rows than any before it, which its other rows are padded to.
     """
-    groups = [[batch, *(() if number & (number - 1) else _pairs(batch))] for number, batch in enumerate(batches)]
+    groups = [[batch, *(() if number & (number - 1) else _pairs(batch))] for number, batch in enumerate(batches, first)]
     made = encoder.records([order for group in groups for order in group])
     for batch, *pairs in groups:
         largest, (records, *apart) = encoder.largest, islice(made, 1 + len(pairs))

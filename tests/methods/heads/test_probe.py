@@ -6,7 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.demos.boring_classes import BoringModel
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchvision.models import resnet18
 
 from lightning_unlearn import LinearProbe, NaiveBayes, Newton, Ridge, UnlearningError
@@ -181,7 +181,6 @@ def probe(network=None, features=5, outputs=3):
         (probe(), loader(blobs()[0], torch.rand(120, 3)), "needs integer labels"),
         (probe(), DataLoader(Stream(), 8), "map-style"),
         (probe(), DataLoader(TensorDataset(*blobs()), None), "batch_size"),
-        (probe(), loader(*blobs(), sampler=WeightedRandomSampler([1] * 120, 120)), "WeightedRandomSampler"),
         (probe(), loader(*blobs(), collate_fn=lambda rows: torch.utils.data.default_collate(rows[1:])), "one row for"),
         (BoringModel(), loader(*blobs()), "head of a LinearProbe"),
     ],
