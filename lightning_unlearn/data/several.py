@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, DataLoader
 
 from lightning_unlearn._lightning.host import loaders_in, map_loaders
+from lightning_unlearn._namespaces import like
 from lightning_unlearn.data.ids import IdSource, Indices, Roots
 from lightning_unlearn.data.rows import Rows, why_opaque
 from lightning_unlearn.errors import UnlearningError
@@ -17,7 +18,7 @@ from lightning_unlearn.errors import UnlearningError
 
 def is_several(loaders: Any) -> bool:
     """Whether it is a collection of DataLoaders that Lightning combines in one of its own ways."""
-    if type(loaders) is not CombinedLoader and not isinstance(loaders, dict | list | tuple):
+    if type(loaders) is not like(loaders, CombinedLoader) and not isinstance(loaders, dict | list | tuple):
         return False
     return any(isinstance(leaf, DataLoader) for leaf in loaders_in(loaders))
 

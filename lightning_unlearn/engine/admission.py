@@ -9,6 +9,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_unlearn._lightning import tuners
 from lightning_unlearn._lightning.callbacks import callbacks_of
+from lightning_unlearn._namespaces import either
 from lightning_unlearn.data.samplers import custom_sampler
 from lightning_unlearn.data.sources import Ability, why_unable
 from lightning_unlearn.engine.algorithm import Algorithm
@@ -17,12 +18,12 @@ from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.idsets import Ids, contains, name_some, tally
 
-_ACTING = (
+_ACTING = either(
     callbacks.BaseFinetuning,
     callbacks.GradientAccumulationScheduler,
     callbacks.ModelPruning,
     callbacks.StochasticWeightAveraging,
-    callbacks.WeightAveraging,
+    "WeightAveraging",
 )
 
 
@@ -93,7 +94,7 @@ def _liberties(trainer: Trainer, model: LightningModule) -> Iterator[tuple[Liber
         yield Liberty.TUNING, f"{problem} Tune another copy of the model on public data, and give this one the value."
     for callback in callbacks_of(trainer):
         kind = type(callback).__name__
-        if isinstance(callback, callbacks.GradientAccumulationScheduler):
+        if isinstance(callback, either(callbacks.GradientAccumulationScheduler)):
             yield Liberty.VARYING_ACCUMULATION, f"has one sampling rate, which a {kind} would change. Remove it."
         if isinstance(callback, _ACTING):
             problem = f"trains its members in stages of their own, which the Trainer's {kind} would not reach."

@@ -12,11 +12,12 @@ from lightning.pytorch.loggers import Logger
 
 from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn._lightning.host import Sources
+from lightning_unlearn._namespaces import either
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.mechanisms.generators import end_workers, held_generators, origin, reseed, reseeded
 from lightning_unlearn.mechanisms.seeding import derive_seed, fresh_seed, seeded
 
-_CLOSED = (Trainer, Logger)
+_CLOSED = (either(Trainer, Logger),)
 
 
 class SeedWatch:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lightning_unlearn._lightning.probes import batch_on_device
+from lightning_unlearn._namespaces import either
 from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
@@ -77,7 +78,7 @@ class Encoder:
     def remembers(self, order: Order) -> bool:
         """Whether a hook or the backbone gives the very same batch other features, once it has met other rows."""
         (batches,) = read(self.rows, [replace(order, alone=True)], one_worker=True)
-        generators, made = held_generators([self.probe, vars(self.run.trainer)["datamodule"]], (Trainer,)), []
+        generators, made = held_generators([self.probe, vars(self.run.trainer)["datamodule"]], (either(Trainer),)), []
         for places in (range(len(order)), [0, 0], range(len(order))):
             with reseeded(generators, 0):
                 made.append(self._alone([copy.deepcopy(batches[place]) for place in places], order[list(places)]))
