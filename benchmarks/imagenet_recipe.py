@@ -60,9 +60,8 @@ def fit_and_forget(layout: str, work: Path, request: list[str]) -> torch.Tensor:
     """Print one line of the table, and return the clean head."""
     lineage = work / f"lineage-{layout}"
     shutil.rmtree(lineage, ignore_errors=True)
-    options = ["--config=recipes/imagenet/ridge_layers.yaml"]
-    options += ["--config=recipes/imagenet/shards.yaml"] * (layout == "shards")
-    options += [*SMALL, f"--model.weights={work}/resnet18.pt", f"--data.root={work / layout}"]
+    options = ["--config=recipes/imagenet/ridge_layers.yaml", *SMALL]
+    options += [f"--model.weights={work}/resnet18.pt", f"--data.root={work / layout}"]
     options += [f"--method.dirpath={lineage}", f"--trainer.default_root_dir={lineage}"]
     (work / "request.txt").write_text("\n".join(request))
     _, fit = torchrun("fit", *options, "--trainer.limit_val_batches=0")

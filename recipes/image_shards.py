@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 import webdataset as wds
-from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
 from lightning_unlearn import Stream, UnlearningError
@@ -23,42 +22,12 @@ from lightning_unlearn.errors import first_few
 from recipes.image_folder import ImageNet, read_image
 
 
-class ImageNetShards(ImageNet):
-    """The transforms of `ImageNet`, on the files `*train*.tar` and `*val*.tar`.
-
-    Args:
-        root: The folder that holds the shards. Each rank needs at least one for training, and each worker should.
-        rows: How many training images they hold, for a model whose schedule needs the length of an epoch.
-    """
-
-    def __init__(self, root: str = "data/imagenet-shards", rows: int | None = None, **options: Any) -> None:
-        super().__init__(root, **options)
-        self.rows = rows
-
-    def setup(self, stage: str) -> None:
-        self.shards = {split: sorted(map(str, self.root.glob(f"*{split}*.tar"))) for split in ("train", "val")}
-        if not all(self.shards.values()):
-            raise UnlearningError(f"Expected the shards *train*.tar and *val*.tar in {self.root}. Check `root`.")
-
-    def train_dataloader(self) -> DataLoader:
-        samples = self._samples("train", shardshuffle=len(self.shards["train"]) if self.augment else False)
-        pairs = _pairs(samples.shuffle(5000 if self.augment else 0), self.random if self.augment else self.centre)
-        if self.rows is not None:
-            pairs = pairs.with_length(self.rows // self.trainer.world_size, silent=True)
-        return self._loader(pairs, drop_last=True)
-
-    def val_dataloader(self) -> DataLoader:
-        few = len(self.shards["val"]) < self.trainer.world_size  # then each rank scores every image
-        samples = self._samples("val", shardshuffle=False, **({"nodesplitter": None} if few else {}))
-        return self._loader(_pairs(samples, self.centre))
-
-    def _samples(self, split: str, **options: Any) -> wds.WebDataset:
-        return wds.WebDataset(self.shards[split], empty_check=False, **{"nodesplitter": wds.split_by_node} | options)
-
-
-def _pairs(samples: wds.WebDataset, transform: v2.Compose) -> wds.DataPipeline:
-    """The Stream comes while a sample still has its key."""
-    return wds.DataPipeline(Stream(samples, id="__key__"), wds.map(partial(_decoded, transform)))
+def image_stream(shards: list[str], transform: v2.Compose, *, shuffle: bool, ranks: int) -> wds.DataPipeline:
+    """This rank's images and labels. With fewer shards than `ranks`, every rank reads them all."""
+    sharing = wds.split_by_node if len(shards) >= ranks else None
+    samples = wds.WebDataset(shards, shardshuffle=shuffle * len(shards), nodesplitter=sharing, empty_check=False)
+    stream = Stream(samples.shuffle(5000) if shuffle else samples, id="__key__")  # while a sample still has its key
+    return wds.DataPipeline(stream, wds.map(partial(_decoded, transform)))
 
 
 def _decoded(transform: v2.Compose, sample: dict[str, Any]) -> tuple[torch.Tensor, int]:

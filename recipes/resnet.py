@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision import models
 
-from lightning_unlearn import LayerFeatures, LinearProbe
+from lightning_unlearn import LayerFeatures, LinearProbe, UnlearningError
 
 
 class Classifier(L.LightningModule):
@@ -66,7 +66,7 @@ class Classifier(L.LightningModule):
         # The Trainer's own count, since a recovery and each of SISA's stages run the whole schedule in their length.
         steps = int(self.trainer.estimated_stepping_batches)
         if steps < 1:
-            raise ValueError("The schedule needs its length. Give the shards' `rows`, or the Trainer `max_steps`.")
+            raise UnlearningError("The schedule needs its length. Give the data's `rows`, or the Trainer `max_steps`.")
         rising = int(self.hparams.warmup * steps)
 
         def factor(step: int) -> float:

@@ -41,7 +41,7 @@ CUTS = {
     "ridge": ["--model.num_classes=10"],  # with the real ResNet-50
     "ridge_layers": ["--model.architecture=resnet18", "--model.num_classes=10", "--model.max_features=256"],
 }
-SHARDS = ["--config", RECIPES / "imagenet/shards.yaml", f"--data.rows={TRAIN}"]
+SHARDS = ["--data.root=data/imagenet-shards"]
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +89,7 @@ def weights(path):
 
 
 def test_no_config_is_left_out():
-    assert {path.stem for path in RECIPES.rglob("*.yaml")} == {*CUTS, "shards", "cifar10", "participants"}
+    assert {path.stem for path in RECIPES.rglob("*.yaml")} == {*CUTS, "cifar10", "participants"}
 
 
 @pytest.mark.parametrize(("name", "kind"), [("ridge", "exact"), ("langevin", "certified")])
@@ -119,7 +119,8 @@ def test_the_recommended_head_is_the_same_from_shards_as_from_a_folder_without_t
 def test_imagenet_trains_from_shards(tree):
     write_shards(Path("data/imagenet"), Path("data/imagenet-shards"), 13)
     options = [*cut("noisy_finetune"), *SHARDS, "--method.steps=2", "--trainer.limit_val_batches=0"]
-    assert "needs its length" in run("fit", *options, "--data.rows=null", status=1)
+    assert "needs its length" in run("fit", *options, status=1)
+    options.append(f"--data.rows={TRAIN}")
     run("fit", *options)
     certificate, _ = unlearn(*options, "--id", tree[0].removesuffix(".JPEG"))
     assert (certificate.kind, certificate.num_retained) == ("certified", TRAIN - 1)
