@@ -24,13 +24,16 @@ from lightning_unlearn._lightning.callbacks import callbacks_of, reset_copy
 from lightning_unlearn._lightning.fit_loop import without_ddp_wrapper
 from lightning_unlearn._lightning.loss_scale import note_loss_scale, reset_loss_scale
 from lightning_unlearn._lightning.shadows import ignore, shadowed, without_hooks
-from lightning_unlearn._lightning.signals import is_requeue_checkpoint
+from lightning_unlearn._lightning.trainers import trainer_like
+from lightning_unlearn._namespaces import either, like
 
 _TRAINING_FLAGS = (
     *("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "overfit_batches"),
     *("limit_train_batches", "limit_val_batches", "check_val_every_n_epoch", "log_every_n_steps"),
     *("reload_dataloaders_every_n_epochs", "max_epochs", "min_epochs", "max_steps", "min_steps"),
 )
+_LOGGING = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+_CHATTY = ("utilities.rank_zero", "utilities.seed", "accelerators.cuda")
 _CHANGED = "_unlearning_changed_flags"
 # During bare steps, these could change the update, cut the run short, or keep something of an iterate.
 _BARRED_HOOKS = (
@@ -47,11 +50,11 @@ def quiet() -> Iterator[None]:
     def important(record: logging.LogRecord) -> bool:
         return record.levelno > logging.INFO
 
-    names = ("pytorch.utilities.rank_zero", "fabric.utilities.rank_zero", "pytorch.accelerators.cuda")
+    names = [f"{package}.{name}" for package in _LOGGING for name in _CHATTY]
     with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore", category=PossibleUserWarning))
-        for name in (*names, "fabric.utilities.seed"):
-            logger = logging.getLogger(f"lightning.{name}")
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=either(PossibleUserWarning)))
+        for name in names:
+            logger = logging.getLogger(name)
             logger.addFilter(important)
             stack.callback(logger.removeFilter, important)
         yield
@@ -72,9 +75,9 @@ def training_flags(outer: Trainer) -> dict[str, Any]:
     """The arguments that make another Trainer train as the user's does."""
     flags = {name: getattr(outer, name) for name in _TRAINING_FLAGS}
     flags |= {name: first for name, (first, last) in vars(outer).get(_CHANGED, {}).items() if flags[name] == last}
-    if any(isinstance(callback, GradientAccumulationScheduler) for callback in callbacks_of(outer)):
+    if any(isinstance(callback, either(GradientAccumulationScheduler)) for callback in callbacks_of(outer)):
         flags["accumulate_grad_batches"] = 1  # it wrote its last value there, and refuses to start from another
-    seconds = vars(outer)["_val_check_time_interval"]
+    seconds = vars(outer).get("_val_check_time_interval")  # since 2.6
     return flags | {
         "val_check_interval": outer.val_check_interval if seconds is None else timedelta(seconds=seconds),
         "use_distributed_sampler": outer._accelerator_connector.use_distributed_sampler,
@@ -93,15 +96,9 @@ def unused_precision(outer: Trainer) -> Any:
 
 @contextmanager
 def never_resuming(trainer: Trainer) -> Iterator[None]:
-    """Keep SLURM's requeue signal from saving this Trainer's state, and its `fit` from resuming any."""
-    save = trainer.save_checkpoint
-
-    def save_checkpoint(filepath: Any, *args: Any, **kwargs: Any) -> None:
-        if not is_requeue_checkpoint(filepath):
-            save(filepath, *args, **kwargs)
-
+    """Leave signals to the fit or request that this Trainer serves, and keep it from any requeue checkpoint."""
     with (
-        shadowed(trainer, save_checkpoint=save_checkpoint),
+        shadowed(trainer._signal_connector, register_signal_handlers=ignore),
         shadowed(trainer._checkpoint_connector, _select_ckpt_path=ignore),
     ):
         yield
@@ -112,11 +109,13 @@ def inner_trainer(outer: Trainer, root: Path, callbacks: list[Callback], first_s
     strategy = copy.copy(outer.strategy)
     strategy.optimizers, strategy.lr_scheduler_configs = [], []
     strategy._accelerator = None
-    strategy._precision_plugin, strategy._checkpoint_io = unused_precision(outer), TorchCheckpointIO()
-    if isinstance(strategy, ParallelStrategy):
+    strategy._precision_plugin, strategy._checkpoint_io = unused_precision(outer), like(outer, TorchCheckpointIO)()
+    if isinstance(strategy, either(ParallelStrategy)):
         strategy.parallel_devices = None
     with quiet():
-        inner = Trainer(
+        inner = trainer_like(
+            outer,
+            Trainer,
             strategy=strategy,
             accelerator=outer.accelerator,
             devices=outer.num_devices if outer.strategy.root_device.type == "cpu" else outer.device_ids,
@@ -124,8 +123,8 @@ def inner_trainer(outer: Trainer, root: Path, callbacks: list[Callback], first_s
             plugins=getattr(outer.strategy, "_layer_sync", None),
             callbacks=callbacks,
             default_root_dir=root,
-            enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
-            enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
+            enable_checkpointing=any(isinstance(callback, either(Checkpoint)) for callback in callbacks),
+            enable_progress_bar=any(isinstance(callback, either(ProgressBar)) for callback in callbacks),
             enable_model_summary=False,
             enable_autolog_hparams=False,
             num_sanity_val_steps=0,

@@ -13,6 +13,7 @@ from lightning_unlearn._lightning import fit_loop, host, tuners
 from lightning_unlearn._lightning.descent import own_optimizer
 from lightning_unlearn._lightning.inner import noting_changed_flags
 from lightning_unlearn._lightning.shadows import shadowed
+from lightning_unlearn._lightning.signals import handling_alone, stopping_at_once
 from lightning_unlearn.data.ids import check_scheme
 from lightning_unlearn.data.several import is_several, why_unlisted
 from lightning_unlearn.data.stream import StreamSource
@@ -63,6 +64,7 @@ class Fitting:
         self.served: tuple[Ids, Counts] | None = None
         self.habits: Habits | None = None
         self.stack = ExitStack()
+        self.stack.enter_context((stopping_at_once if self.needs.loop is Loop.OWN else handling_alone)(trainer))
         self.stack.enter_context(fit_loop.before_strategy_setup(trainer, self._open))
         if self.needs.loop is Loop.OWN:
             self.stack.enter_context(fit_loop.own_loop(trainer, self._train))

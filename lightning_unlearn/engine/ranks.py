@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from lightning_unlearn._lightning.signals import stop_if_asked
 from lightning_unlearn.errors import UnlearningError
 
 T = TypeVar("T")
@@ -17,6 +19,7 @@ T = TypeVar("T")
 
 _PATIENCE = timedelta(days=30)  # a rank with nothing to do may wait for as long as the others train
 _CONNECTING = timedelta(seconds=60)
+_GLANCE = timedelta(seconds=0.25)
 
 
 @cache
@@ -63,8 +66,10 @@ class Ranks:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
+        stop_if_asked()
         values = [value] * self.size
         if self.size > 1:
+            self._meet()
             dist.all_gather_object(values, value, self._group)
         return values
 
@@ -72,6 +77,7 @@ class Ranks:
         """One rank's value, on every rank."""
         values = [value]
         if self.size > 1:
+            self._meet()
             dist.broadcast_object_list(values, source, self._group)
         return values[0]
 
@@ -81,13 +87,13 @@ class Ranks:
         for tensor in tensors if self.size > 1 else ():
             copy = tensor.to(self._device).contiguous()
             if copy.numel():
-                dist.broadcast(copy.view(-1).view(torch.uint8), source, self._group)
+                self._run(dist.broadcast, copy.view(-1).view(torch.uint8), src=source)
                 tensor.copy_(copy)
 
     def sum_(self, tensor: Tensor) -> Tensor:
         """Add up a contiguous tensor over the ranks, in place, on its own device."""
         if self.size > 1 and tensor.is_cpu:
-            dist.all_reduce(total := tensor.to(self._device), group=self._group)
+            self._run(dist.all_reduce, total := tensor.to(self._device))
             tensor.copy_(total)
         elif self.size > 1:
             dist.all_reduce(tensor)
@@ -115,3 +121,16 @@ class Ranks:
         """Refuse on every rank, unless all hold the same value."""
         if any(other != value for other in self.gather(value)):
             raise UnlearningError(refusal)
+
+    def _meet(self) -> None:
+        """Wait for the others here, and not in a collective on objects, which no signal can interrupt."""
+        self._run(dist.all_reduce, torch.zeros(1, device=self._device))
+
+    def _run(self, collective: Callable[..., Any], tensor: Tensor, **options: Any) -> None:
+        """Python runs a signal's handler only between two waits. NCCL would take a short one for a failure."""
+        stop_if_asked()
+        work = collective(tensor, group=self._group, async_op=True, **options)
+        while tensor.is_cpu and not work.is_completed():
+            with suppress(RuntimeError):  # the time is up, or it has failed, which the last wait reports
+                work.wait(_GLANCE)
+        work.wait()

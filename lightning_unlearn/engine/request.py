@@ -1,6 +1,5 @@
 """One request on one rank: resolve the ids, check, record, run the method, certify and commit."""
 
-import shutil
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_unlearn._lightning import host
 from lightning_unlearn._lightning.callbacks import callbacks_of
-from lightning_unlearn._lightning.signals import failing_on_sigterm
+from lightning_unlearn._lightning.signals import stopping_at_once
 from lightning_unlearn.data.rows import Rows, dataset_of
 from lightning_unlearn.data.wrappers import split_of
 from lightning_unlearn.engine import locate
@@ -70,7 +69,7 @@ class Request:
         trainer.strategy.setup_environment()
         self.ranks = ranks = ranks_of(trainer)
         self.started = time.perf_counter()  # as for a fit, starting the processes is not counted
-        with self.stack, failing_on_sigterm():
+        with stopping_at_once(trainer), self.stack:
             self.stack.enter_context(host.staged(trainer, self.model, sources, with_data=needs.reads_retained))
             Memory.of(trainer)
             stamp, digests = ranks.together(self._load)
@@ -207,7 +206,7 @@ class Request:
 
     def _forget(self, plan: Any) -> Outcome:
         run = self.run
-        self.ranks.on_zero(lambda: shutil.rmtree(run.lineage.scratch, ignore_errors=True))
+        self.ranks.on_zero(run.lineage.clear_scratch)
         self.trainer.callback_metrics.clear()  # the old run's, which a hook might put into the clean checkpoint
         if not self.algorithm.needs.reads_retained:
             return self.algorithm.forget(run, plan)
@@ -219,6 +218,7 @@ class Request:
         scrub_model(run.model)
         note_written_constants(run)
         cost = outcome.cost | {"seconds": time.perf_counter() - self.started - self.comparison.seconds}
+        cost["seconds"] += outcome.cost.get("seconds", 0.0)
         if run.history.facts.training_seconds:
             cost["training_seconds"] = run.history.facts.training_seconds
             cost["share_of_training"] = cost["seconds"] / cost["training_seconds"]

@@ -161,7 +161,8 @@ class Outcome:
         leftovers: The method's own files that still carry the forgotten rows' influence.
         absent: Entries of the state dict to leave out of the clean checkpoint. The module's `on_load_checkpoint`
             must supply them.
-        cost: For the ledger and the loggers, never the certificate: figures that depend on the forgotten rows.
+        cost: For the ledger and the loggers, never the certificate: figures that depend on the forgotten rows. Any
+            `seconds` are those of earlier attempts.
     """
 
     parameters: dict[str, Any]

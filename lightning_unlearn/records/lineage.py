@@ -29,6 +29,7 @@ class Lineage:
         self.ledger = Ledger(self.folder)
         self.state = self.folder / "state"  # what the method keeps
         self.scratch = self.folder / "scratch"  # the inner Trainers' root
+        self.progress = self.scratch / "progress"  # of an unfinished request, for its next attempt
         self.initial = self.folder / "initial.pt"
         self.attributes = self.folder / "attributes.pt"  # the first values of those that training changed
 
@@ -127,19 +128,28 @@ class Lineage:
                     "the ledger if there was one, or give an empty folder as `dirpath`."
                 )
 
+    def clear_scratch(self) -> None:
+        """Delete what an unfinished request left, but for its progress."""
+        for path in set(self.scratch.glob("*")) - {self.progress}:
+            _remove(path)
+
     def sweep(self, history: History) -> None:
         """Do what the latest commit left to do, and drop what never reached one. It is safe to repeat."""
         facts = history.facts
         stale = [path for path in self.folder.glob("clean-[0-9]*.ckpt*") if path.name != facts.checkpoint]
         obsolete = [self.folder / name for name in facts.obsolete]
         for path in (*stale, *obsolete, self.scratch, *self.state.glob(f"**/*{PARTIAL}")):
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+            _remove(path)
         self.restore_copies(last=2)  # the latest and the one that it names; all would cost more with each request
 
     def restore_copies(self, last: int | None = None) -> None:
         """Write the files of certificates that are missing or damaged: all, or the `last` few."""
         for entry in self.ledger.issued(last):
             restore(self.certificate(entry.number), entry.certificate)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

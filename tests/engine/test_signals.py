@@ -10,16 +10,14 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning_unlearn import NoisyFinetune, Retrain, UnlearningError
 from tests.contract.cases import BUDGET
 from tests.engine.test_attributes import Outlier
+from tests.jobs import slurm_environment
 from tests.support import Net, fitted, in_child, loader, same_bits, state_of, trainer_for
 
 
 @pytest.fixture
 def slurm(monkeypatch):
-    Path("scontrol").write_text('#!/bin/sh\necho "$@" >> requeued\n')
-    Path("scontrol").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
-    for name in ("NTASKS=1", "JOB_ID=7", "JOB_NAME=job", "PROCID=0", "LOCALID=0", "NODEID=0", "NODELIST=127.0.0.1"):
-        monkeypatch.setenv(*f"SLURM_{name}".split("="))
+    for name, value in slurm_environment().items():
+        monkeypatch.setenv(name, value)
     assert SLURMEnvironment.detect()
 
 

@@ -13,6 +13,7 @@ from lightning_unlearn.accounting.claim import ANCHORS
 from lightning_unlearn.engine.checks import storage_of
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.mechanisms.random_state import Generators
 from lightning_unlearn.methods.anchored.coverage import Coverage
 from lightning_unlearn.methods.anchored.initial import initial_values, is_clean, why_absent
 from lightning_unlearn.methods.anchored.initialisers import is_pattern, new_values
@@ -48,6 +49,7 @@ class Start:
         kind: One of the keys of `ANCHORS`.
         caveats: What the user is to be warned of.
         outdated: The file of initial values holds a figure that the user has since fitted again.
+        drawn_from: The state of rank 0's random generators before the values were drawn.
     """
 
     coverage: Coverage
@@ -55,6 +57,7 @@ class Start:
     kind: str
     caveats: list[str] = field(default_factory=list)
     outdated: bool = False
+    drawn_from: dict[str, Any] | None = None
 
     @property
     def description(self) -> str:
@@ -66,6 +69,7 @@ def find_anchor(run: Run, anchor: Anchor, coverage: Coverage) -> Start:
     """A value for every covered parameter and buffer. Rank 0 runs this, and the model is left as it was."""
     state, names = named_state(run.model), [*coverage.parameters, *coverage.buffers]
     start = Start(coverage, {}, anchor if isinstance(anchor, str) else "supplied")
+    start.drawn_from = Generators(run.device).state()
     if anchor == "auto":
         start.kind = "fresh" if why_absent(run) else "initial"
     if start.kind == "zero":

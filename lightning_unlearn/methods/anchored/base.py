@@ -1,6 +1,6 @@
 """The base of the methods that need no preparation, because they start over from an anchor."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -9,6 +9,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_unlearn._lightning.callbacks import callbacks_of
 from lightning_unlearn._lightning.host import has_budget
+from lightning_unlearn._namespaces import either
 from lightning_unlearn.engine.algorithm import Training
 from lightning_unlearn.engine.callback import UnlearningCallback
 from lightning_unlearn.engine.method import Common
@@ -19,6 +20,7 @@ from lightning_unlearn.methods.anchored.anchors import Anchor
 from lightning_unlearn.methods.anchored.anchors import Start as Start
 from lightning_unlearn.methods.anchored.coverage import as_patterns, cover
 from lightning_unlearn.methods.anchored.preparation import Preparation
+from lightning_unlearn.methods.anchored.progress import Progress
 
 
 class AnchoredMethod(UnlearningCallback):
@@ -50,6 +52,14 @@ class AnchoredMethod(UnlearningCallback):
             rank_zero_warn(caveat)
         return start
 
+    def progress_of(self, run: Run, start: Start, settings: Mapping[str, Any]) -> Progress:
+        """What an interrupted attempt has kept, if it had the same inputs. Its `start` is the one to use."""
+
+        def draw() -> Start:
+            return run.ranks.on_zero(lambda: anchors.find_anchor(run, self.anchor, start.coverage))
+
+        return Progress(run, start, {"the method": self.name, **settings}, draw)
+
     def _try_start(self, run: Run) -> None:
         start = anchors.find_anchor(run, self.anchor, cover(run, self.public))
         self.check_start(start)
@@ -62,7 +72,7 @@ class AnchoredMethod(UnlearningCallback):
 
     def require_budget(self, run: Run, remedy: str = "") -> None:
         """Refuse to train for Lightning's fallback of 1000 epochs."""
-        stops = any(isinstance(callback, EarlyStopping) for callback in callbacks_of(run.trainer))
+        stops = any(isinstance(callback, either(EarlyStopping)) for callback in callbacks_of(run.trainer))
         if not stops and not has_budget(run.trainer):
             raise UnlearningError(
                 f"{self.name} trains for as long as the Trainer does, but this one sets no limit. Give it `max_epochs` "

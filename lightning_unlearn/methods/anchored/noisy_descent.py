@@ -6,6 +6,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -88,6 +89,17 @@ class NoisyDescent:
         # float32 spacing, so rounding any earlier could lengthen the step past its clip.
         self._noise.step_(self._master, self._noise_scale, keep=self._decay, directions=gradients, rate=rate)
         self.steps += 1
+        self.write()
+
+    def state(self) -> dict[str, Any]:
+        """Where it stands. The noise's key and counter are no part of that."""
+        return {"steps": self.steps, "master": self._master, "non_finite": self.non_finite_steps}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state`, under this descent's own key. The iterate is not clipped again."""
+        for master, kept in zip(self._master, state["master"], strict=True):
+            master.copy_(kept)
+        self.steps, self._non_finite = state["steps"], torch.tensor(state["non_finite"])
         self.write()
 
     def write(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
-from typing import Unpack
+from typing import Any, Unpack
 
 from lightning_unlearn.accounting.schedule import Schedule, calibrate
 from lightning_unlearn.engine.habits import trainable_as_in_fit
@@ -15,8 +15,10 @@ from lightning_unlearn.errors import UnlearningError, check_count, check_number
 from lightning_unlearn.mechanisms.noise import describe_generator
 from lightning_unlearn.methods.anchored.anchors import Anchor, noise_level
 from lightning_unlearn.methods.anchored.base import AnchoredMethod, Start
+from lightning_unlearn.methods.anchored.kept_noise import KeptNoise
 from lightning_unlearn.methods.anchored.noisy_descent import check_resolution
 from lightning_unlearn.methods.anchored.noisy_steps import take_noisy_steps
+from lightning_unlearn.methods.anchored.progress import Progress
 from lightning_unlearn.methods.anchored.training import train
 
 
@@ -103,10 +105,13 @@ class NoisyFinetune(AnchoredMethod):
 
     def forget(self, run: Run, plan: tuple[Start, Schedule]) -> Outcome:
         start, schedule = plan
+        progress = self.progress_of(run, start, self._settings(run, start))
+        if progress.start is not start:  # an earlier attempt's draw of a random anchor
+            start, schedule = progress.start, self.check_start(progress.start)
         public, epochs = start.coverage.public, self.recovery_epochs
         with trainable_as_in_fit(run, start.coverage.parameters):
-            non_finite = take_noisy_steps(run, start, schedule, run.noise_key(self.noise_seed))
-            recovery_steps = 0 if epochs == 0 else train(run, public, epochs)
+            non_finite = self._add_noise(run, progress, schedule)
+            recovery_steps = 0 if epochs == 0 else train(run, public, epochs, progress)
         size = sum(start.values[name].numel() for name in start.coverage.parameters)
         return Outcome(
             parameters={
@@ -123,6 +128,27 @@ class NoisyFinetune(AnchoredMethod):
             epsilon=self.epsilon,
             delta=self.delta,
             leftovers=self.leftovers_of(run, start),
-            # Nested, so that it reaches the ledger and no logger: it is computed from the noisy iterates.
-            cost={"training_steps": schedule.steps + recovery_steps, "notes": {"non_finite_gradients": non_finite}},
+            cost={
+                "training_steps": schedule.steps + recovery_steps,
+                "seconds": progress.earlier_seconds,
+                # Nested, so that it reaches the ledger and no logger: it is computed from the noisy iterates.
+                "notes": {"non_finite_gradients": non_finite},
+            },
         )
+
+    def _settings(self, run: Run, start: Start) -> dict[str, Any]:
+        arguments = {name: getattr(self, name) for name in ("epsilon", "delta", "recovery_epochs", "noise_seed")}
+        arguments |= self._calibrate.keywords
+        old = [run.before.each[name] for name in start.coverage.parameters]
+        return {f"`{name}`": value for name, value in arguments.items()} | {"the old model": old}
+
+    def _add_noise(self, run: Run, progress: Progress, schedule: Schedule) -> int:
+        kept = KeptNoise(progress)
+        # Every attempt has a key of its own. With a seed, so has every step at which one can begin.
+        key = run.noise_key(self.noise_seed, *(("resumed", kept.steps) if kept.steps else ()))
+        if kept.finished:
+            return kept.restore_result()
+        with progress.generators.forked():  # how many draws these steps make may depend on the iterates
+            non_finite = take_noisy_steps(run, progress.start, schedule, key, kept)
+        kept.keep_result(non_finite)
+        return non_finite

@@ -8,6 +8,7 @@ from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_unlearn._lightning.inner import run_bare_steps, training_flags
+from lightning_unlearn._namespaces import either
 from lightning_unlearn.accounting.schedule import Schedule
 from lightning_unlearn.engine.attributes import Watch
 from lightning_unlearn.engine.modes import training_mode
@@ -16,6 +17,7 @@ from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.mechanisms.constants import constant_entries
 from lightning_unlearn.methods.anchored.base import Start
 from lightning_unlearn.methods.anchored.batches import CountedBatches
+from lightning_unlearn.methods.anchored.kept_noise import KeptNoise
 from lightning_unlearn.methods.anchored.noisy_descent import NoisyDescent
 from lightning_unlearn.methods.anchored.training import check_public
 from lightning_unlearn.store.state import Bindings, named_state, named_tensors, write_state
@@ -23,8 +25,8 @@ from lightning_unlearn.store.state import Bindings, named_state, named_tensors, 
 STATISTICS_BATCHES = 50  # for BatchNorm, whose usual moving average rests on about 20
 
 
-def take_noisy_steps(run: Run, start: Start, schedule: Schedule, key: bytes) -> int:
-    """Clip the weights and take exactly T steps. Return how many gradients were not finite."""
+def take_noisy_steps(run: Run, start: Start, schedule: Schedule, key: bytes, kept: KeptNoise | None = None) -> int:
+    """Clip the weights and take exactly T steps, with those `kept`. Return how many gradients were not finite."""
     model, ranks, names = run.model, run.ranks, start.coverage.parameters
     settings = {name: value for name, value in asdict(schedule).items() if name != "steps"}
     accumulate = training_flags(run.trainer)["accumulate_grad_batches"]
@@ -32,10 +34,14 @@ def take_noisy_steps(run: Run, start: Start, schedule: Schedule, key: bytes) -> 
     state = named_state(model)
     parameters = [state[name] for name in names]
     ranks.broadcast_(named_tensors(model).values())
+    if kept:
+        kept.prepare(schedule.steps, accumulate)
 
     def begin() -> None:
         anchor = [start.values[name] for name in names]
         descents.append(NoisyDescent(parameters, anchor, key=key, constants=constant_entries(model), **settings))
+        if kept:
+            kept.resume(descents[0])
 
     def step() -> None:
         for parameter in parameters if ranks.size > 1 else ():  # the clip comes after the mean over ranks
@@ -44,10 +50,12 @@ def take_noisy_steps(run: Run, start: Start, schedule: Schedule, key: bytes) -> 
         descents[0].step()
         run.log({"progress": descents[0].steps / schedule.steps})
         run.step += 1
+        if kept:
+            kept.after_step(descents[0])
 
     with training_mode(run, start.coverage.public):
         attributes, watch = Bindings(model), Watch(model)
-        batches = _batches(run, schedule.steps * accumulate)
+        batches = _batches(run, (schedule.steps - (kept.steps if kept else 0)) * accumulate)
         run_bare_steps(
             run.trainer, model, run.lineage.scratch, batches, lr=schedule.lr, accumulate=accumulate,
             on_start=begin, on_step=step,
@@ -94,5 +102,6 @@ def _batch_norms(run: Run) -> dict[str, _BatchNorm]:
 def _batches(run: Run, count: int) -> Any:
     if run.rows is not None:
         return run.rows.combined(lambda part: CountedBatches.drawn(part, count, run.ranks.rank))
-    loader = run.opaque if isinstance(run.opaque, CombinedLoader) else CombinedLoader(run.opaque, "max_size_cycle")
+    combined = isinstance(run.opaque, either(CombinedLoader))
+    loader = run.opaque if combined else CombinedLoader(run.opaque, "max_size_cycle")
     return CountedBatches(lambda: (batch for batch, _, _ in loader), count, run.opaque)

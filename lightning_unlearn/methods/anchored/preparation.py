@@ -14,7 +14,7 @@ from lightning_unlearn.engine.scrub import held_optimizers
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.methods.anchored import initial
 from lightning_unlearn.methods.anchored.coverage import cover
-from lightning_unlearn.methods.anchored.training import OLD_OPTIMIZER
+from lightning_unlearn.methods.anchored.guard import OLD_OPTIMIZER
 from lightning_unlearn.store.objects import leaves
 from lightning_unlearn.store.state import Bindings, named_modules, named_tensors
 

@@ -32,12 +32,13 @@ class Retrain(AnchoredMethod):
         return self.find_start(run)
 
     def forget(self, run: Run, plan: Start) -> Outcome:
-        write_state(run.model, plan.values)
+        progress = self.progress_of(run, plan, {})
+        write_state(run.model, progress.start.values)
         with trainable_as_in_fit(run, plan.coverage.parameters):
-            steps = train(run, plan.coverage.public)
+            steps = train(run, plan.coverage.public, progress=progress)
         return Outcome(
             parameters={"bound": "exact", "anchor": plan.kind},
             reference=f"Training from {plan.description} on the retained rows alone.",
             leftovers=self.leftovers_of(run, plan),
-            cost={"training_steps": steps},
+            cost={"training_steps": steps, "seconds": progress.earlier_seconds},
         )
