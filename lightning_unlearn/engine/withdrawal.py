@@ -2,6 +2,7 @@
 
 import os
 
+from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_unlearn.data.ids import Roots
@@ -14,7 +15,7 @@ from lightning_unlearn.engine.forget_ids import forget_ids, listed_ids
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.queued import check_request_id, new_parts, open_tickets
 from lightning_unlearn.engine.scope import Scope
-from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.records.idsets import Ids, contains, name_some, union, without
 from lightning_unlearn.records.tickets import Ticket
 
@@ -32,6 +33,8 @@ class Withdrawal(Scope):
             (training_data.fingerprint(union(part.ids for part in self.new)), self.arguments.request_id),
             "The ranks got different requests. Pass the same `forget` on every rank: seed any random choice.",
         )
+        if queued:  # or a refusal would speak of rows that the caller has not named
+            rank_zero_info(f"This request takes in the open tickets {first_few([t.request_id for t in queued])}.")
         if not len(run.removed):
             return False
         ranks.together(lambda: self._check_order(known))

@@ -95,7 +95,7 @@ def test_a_changed_added_or_missing_file_is_refused(served, save, key):
     ]
     for path in (Path("release", path.relative_to(original)) for path in original.rglob("*.*")):
         changes += [path.unlink, lambda path=path: path.write_bytes(path.read_bytes()[:-3])]
-        changes += [lambda path=path: flip(path, path.stat().st_size * 9 // 10, 1)]
+        changes += [lambda path=path: flip(path, path.stat().st_size * (5 if path.suffix == ".sig" else 9) // 10, 1)]
     for change in changes:
         shutil.copytree(original, "release", dirs_exist_ok=True)
         assert verify_export("release", public_key=key) == certificate
