@@ -1,8 +1,7 @@
 """Which weights descend from the latest clean model, by training without the forgotten rows.
 
 Such training is post-processing, so the request's claim holds for its result against the reference run followed by the
-same training. A method with a loop of its own starts from its stored state instead, which the claim covers: its `fit`
-must read no file that it lists as a leftover.
+same training. A method whose needs have `fits_from_state` starts from that instead, which the claim covers too.
 """
 
 from collections.abc import Iterable
@@ -39,7 +38,7 @@ class Descent:
         self.sound = run.ranks.rank == 0 and history.certificate is not None and history.certificate.forgets_rows
         # Clean weights in an old model object would meet the plain attributes that only a request resets.
         self.sound &= not (history.facts.attributes and stamp and stamp.requests < history.requests)
-        self.from_state = self.own_loop and not needs.reads_weights
+        self.from_state = self.own_loop and needs.fits_from_state
         self.start: Digests | None = run.before if self.sound and descends(run, run.before) else None
         self.epoch: int | None = None  # that of the latest step
 

@@ -48,6 +48,8 @@ class Needs:
         forbids: What its guarantee or its loop cannot bear.
         prepared: It must be there during `fit`, owns `lineage.state`, and refuses any other method's lineage.
         loop: Who takes the steps.
+        fits_from_state: With `Loop.OWN`, a fit's result comes from its rows and the stored state alone: not from the
+            weights in hand, nor from a file that a request lists as a leftover. `certify` rests on that.
         withholds: With `Loop.OWN`, a fit leaves `run.forgotten` out of its result even where its state holds those
             rows, as it does while their ticket is open. Without this, such a fit is refused.
         optimizer: From the parameters to an optimizer that replaces the module's own during `fit`.
@@ -64,6 +66,7 @@ class Needs:
     forbids: Liberty = Liberty.NONE
     prepared: bool = False
     loop: Loop = Loop.LIGHTNING
+    fits_from_state: bool = False
     withholds: bool = False
     optimizer: Callable[[Iterable[Tensor]], Optimizer] | None = None
     shared_folder: bool = False

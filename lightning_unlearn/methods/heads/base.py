@@ -59,6 +59,7 @@ class CachedHead(Algorithm, Head):
         streams=True,
         prepared=True,
         loop=Loop.OWN,
+        fits_from_state=True,
         reads_retained=False,
         reads_weights=False,
     )

@@ -34,6 +34,7 @@ class Staged(UnlearningCallback):
         forbids=Liberty.ACTING_CALLBACKS,
         prepared=True,
         loop=Loop.OWN,
+        fits_from_state=True,
         withholds=True,
         shared_folder=True,
         reads_weights=False,
