@@ -7,6 +7,7 @@ from jsonargparse import ArgumentParser
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_unlearn._lightning.callbacks import callbacks_of
+from lightning_unlearn._lightning.trainers import loading_options
 from lightning_unlearn.cli.configured import LATEST, Configured, latest_checkpoint, trained_checkpoint
 from lightning_unlearn.cli.stops import between_batches, unfinished_exits
 from lightning_unlearn.engine.checks import method_of
@@ -38,8 +39,9 @@ def main(words: Sequence[str]) -> int:
         config = cli.config.clone()
         config.ckpt_path = config.weights_only = None  # a later request must not start from this run's start
         callbacks_of(cli.trainer).append(_Keep(cli.parser.dump(config, skip_none=False)))
+    loading = loading_options(cli.trainer, weights_only)
     with unfinished_exits(), between_batches(lambda: not method.own_loop):
-        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint, weights_only=weights_only)
+        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint, **loading)
     return 0
 
 
