@@ -7,6 +7,7 @@ import json
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from lightning_unlearn.errors import UnlearningError, printable
 from lightning_unlearn.records.queue import RequestQueue
@@ -18,21 +19,31 @@ def add_arguments(parser: ArgumentParser) -> None:
     rows = parser.add_mutually_exclusive_group(required=True)
     rows.add_argument("--id", action="extend", nargs="+", help="the ids to forget; it may be repeated")
     rows.add_argument("--forget", metavar="FILE", help="a request file, in place of --id")
-    parser.add_argument("--column", metavar="NAME", help="the heading of its ids, if that is not plain to see")
-    parser.add_argument("--sheet", metavar="NAME", help="its sheet, if it is a workbook with several")
+    add_file_parts(parser)
     parser.add_argument("--request-id", metavar="TEXT", help="your own reference, which makes a retry safe")
     parser.add_argument("--due", metavar="DATE", help="the last day to serve it, such as 2027-01-31")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def add_file_parts(parser: ArgumentParser) -> None:
+    """Declare the options that go with `--forget`, here and in `unlearn`."""
+    parser.add_argument("--column", metavar="NAME", help="the heading of its ids, if that is not plain to see")
+    parser.add_argument("--sheet", metavar="NAME", help="its sheet, if it is a workbook with several")
+
+
+def names_a_part(options: Any) -> bool:
+    """Whether one of those is given. Without a file, it is refused."""
+    named = options.column is not None or options.sheet is not None
+    if named and options.forget is None:
+        raise UnlearningError("`--column` or `--sheet` names a part of the file given as `--forget`, but none is.")
+    return named
+
+
 def run(arguments: Namespace) -> int:
     """Write the ticket, and say so once it is on disk."""
     queue = RequestQueue(arguments.folder)
-    if arguments.forget is None and (arguments.column, arguments.sheet) != (None, None):
-        raise UnlearningError(
-            "`--column` or `--sheet` names a part of the file given as `--forget`, and there is none."
-        )
-    ids = arguments.id or _listed(queue.folder, arguments.forget, arguments.column, arguments.sheet)
+    whole = not names_a_part(arguments)
+    ids = arguments.id or _listed(arguments, queue.folder, whole)
     ticket = queue.add(ids, request_id=arguments.request_id, due=arguments.due)
     path, count = ticket.path(queue.folder), len(ticket.ids)
     if arguments.json:
@@ -44,7 +55,7 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _listed(folder: Path, path: str, column: str | None, sheet: str | None) -> list[str]:
+def _listed(arguments: Namespace, folder: Path, whole: bool) -> list[str]:
     """The ids of a request file, read as `unlearn` would read it. That takes the ledger, and so NumPy."""
     from lightning_unlearn.data.request_files import read_ids, read_request
     from lightning_unlearn.records.lineage import Lineage
@@ -55,6 +66,6 @@ def _listed(folder: Path, path: str, column: str | None, sheet: str | None) -> l
             "This model's rows are known by their positions, which shift when data is rebuilt, so a file cannot name "
             "them safely. Train with `ids=`. If the data set is unchanged, give the positions with `--id`."
         )
-    if (column, sheet) != (None, None) or history is None or not history.facts.tracked:
-        return read_ids(path, column, sheet=sheet)
-    return read_request(path, history.was_trained_on)
+    if not whole or history is None or not history.facts.tracked:
+        return read_ids(arguments.forget, arguments.column, sheet=arguments.sheet)
+    return read_request(arguments.forget, history.was_trained_on)

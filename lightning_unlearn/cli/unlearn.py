@@ -10,6 +10,7 @@ from typing import Any, Literal
 from jsonargparse import ArgumentParser, Namespace
 
 from lightning_unlearn.cli.configured import LATEST, Configured
+from lightning_unlearn.cli.request import add_file_parts, names_a_part
 from lightning_unlearn.cli.stops import unfinished_exits
 from lightning_unlearn.data.request_files import read_ids
 from lightning_unlearn.errors import UnlearningError, printable
@@ -21,8 +22,7 @@ from lightning_unlearn.store.checkpoints import Stamp
 def _declare(parser: ArgumentParser) -> None:
     # Without a type, jsonargparse leaves a value as it was typed: 007 is not 7, and `null` is a name.
     parser.add_argument("--forget", metavar="FILE", help="the request file: text, CSV, JSON or .xlsx")
-    parser.add_argument("--column", metavar="NAME", help="the heading of its ids, if that is not plain to see")
-    parser.add_argument("--sheet", metavar="NAME", help="its sheet, if it is a workbook with several")
+    add_file_parts(parser)
     parser.add_argument("--id", action="append", help="an id to forget, in place of a file; it may be repeated")
     parser.add_argument("--finish", action="store_true", help="only finish a request that was interrupted")
     parser.add_argument("--queued", action="store_true", help="serve the open tickets; status 3 if none is ready")
@@ -80,14 +80,9 @@ def _request(options: Namespace) -> Any:
         )
     if options.min_batch < 1 or options.days_ahead < 0 or (options.min_batch > 1 and not options.queued):
         raise UnlearningError("`--min-batch` needs `--queued` and is at least 1, and `--days-ahead` is at least 0.")
-    whole = options.column is None and options.sheet is None
-    if options.forget is None:
-        if not whole:
-            raise UnlearningError(
-                "`--column` or `--sheet` names a part of the file given as `--forget`, and there is none."
-            )
-        return options.id or []
-    return options.forget if whole else read_ids(options.forget, options.column, sheet=options.sheet)
+    if names_a_part(options):
+        return read_ids(options.forget, options.column, sheet=options.sheet)
+    return (options.id or []) if options.forget is None else options.forget
 
 
 def _waits(cli: Configured) -> bool:

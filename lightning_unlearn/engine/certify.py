@@ -30,8 +30,8 @@ from lightning_unlearn.store.state import Digests, named_tensors
 
 _REFERENCE = "Then the same later training, which read no forgotten row."
 _NOTHING_ELSE = (
-    "Nothing else brought the forgotten rows into the later training: no teacher, no older weights or state that a "
-    "hook loaded, no copy under another id, and no setting that was chosen with them."
+    "Nothing else brought the forgotten rows into the later training: no teacher, no older weights or state, no "
+    "copy under another id, and no setting that was chosen with them."
 )
 
 

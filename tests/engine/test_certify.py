@@ -161,6 +161,23 @@ def test_an_old_buffer_that_no_state_dict_holds_is_refused():
     train_on(Remembering(), ckpt_path="lineage/clean-0001.ckpt").certify().verify()
 
 
+def test_clean_weights_in_an_old_object_with_learnt_attributes_are_refused():
+    class Banking(Net):
+        bank = 0.0
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.bank += float(batch[0].sum())
+
+    trainer, model = fitted(retrain(), Banking(), max_epochs=1)
+    stale = Banking()
+    stale.bank, stale.lightning_unlearn = model.bank, model.lightning_unlearn
+    trainer.unlearn(["p1"])
+    stale.load_state_dict(model.state_dict())
+    with pytest.raises(UnlearningError, match=UNKNOWN):
+        train_on(stale).certify()
+    train_on(model).certify().verify(model)
+
+
 def test_a_fit_on_rows_without_ids_is_refused():
     batches = DataLoader(People(), batch_sampler=[range(2, 8), range(8, 16)])
     trainer, model = fitted(retrain(), None, batches, max_epochs=1)
