@@ -94,7 +94,7 @@ def halves():
     return {"a": loader(Subset(people, range(8))), "b": loader(Subset(people, range(8, 16)))}
 
 
-def outcome(method, model, data=None, callbacks=(), **flags):
+def outcome(method, model, data=None, callbacks=(), forget=(1,), **flags):
     """Whether the user's request was "served", or `fit` had said that it would not be, before its first step."""
     trainer = trainer_for(method, *callbacks, **{"max_epochs": 1} | flags)
     said = []
@@ -108,10 +108,10 @@ def outcome(method, model, data=None, callbacks=(), **flags):
             return "refused"
     if foreseen := [(message, step) for message, step in said if message.startswith(HEADLINE)]:
         with pytest.raises(UnlearningError) as refusal:
-            trainer.unlearn([1])
+            trainer.unlearn(forget)
         assert foreseen[0][1] == 0
         return f"warned: {foreseen[0][0]} {refusal.value}"
-    trainer.unlearn([1]).verify(model)
+    trainer.unlearn(forget).verify(model)
     return "served"
 
 
@@ -120,7 +120,7 @@ def test_every_method_serves_or_speaks_up_at_fit(name):
     case = CASES[name]
     assert "holds a tensor" in outcome(case.method(), case.model(), callbacks=[Averaging()], **case.flags)
     assert outcome(case.method(), case.model(), loader(Stream()), **case.flags).startswith(("warned", "refused"))
-    outcome(case.method(), with_a_copy(case.model()), loader(), **case.flags)
+    outcome(case.method(), with_a_copy(case.model()), loader(), forget=range(6), **case.flags)
 
 
 SETUPS = {
