@@ -11,7 +11,7 @@ from lightning_unlearn._lightning.earlier_fits import watch_trainers
 from lightning_unlearn._lightning.loss_scale import note_loss_scale
 from lightning_unlearn._namespaces import old_twin, once_old_is_imported
 from lightning_unlearn.engine.attributes import Watch
-from lightning_unlearn.engine.checks import check_strategy, method_of, refuse_old_namespace
+from lightning_unlearn.engine.checks import check_strategy, method_of
 from lightning_unlearn.engine.fitting import Fitting
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.method import Common, Method
@@ -53,7 +53,6 @@ class UnlearningCallback(Method):
         return self.name
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        refuse_old_namespace(trainer, pl_module)
         Memory.of(trainer)
         note_loss_scale(trainer)
         self._seeds = SeedWatch()

@@ -30,16 +30,6 @@ _CLOSED = (
 )
 
 
-def refuse_old_namespace(*things: object) -> None:
-    """Lightning's two namespaces have classes of the same names that do not work together."""
-    for thing in things:
-        if is_old(thing):
-            raise UnlearningError(
-                f"{type(thing).__name__} comes from the older `pytorch_lightning` package. Replace "
-                "`import pytorch_lightning as pl` with `import lightning.pytorch as pl` throughout."
-            )
-
-
 def refuse_mixed(trainer: Trainer, *things: object) -> None:
     """Lightning's two namespaces have classes of the same names that do not work together."""
     for thing in things:

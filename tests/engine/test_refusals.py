@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 from lightning_unlearn import NoisyFinetune, Retrain, UnlearningError
-from tests.support import Net, files_in, fitted, loader, same_bits, state_of, trainer_for
+from tests.support import Net, files_in, fitted, same_bits, state_of, trainer_for
 
 BUDGET = {"epsilon": 1.0, "delta": 1e-5}
 
@@ -58,16 +58,6 @@ def test_a_refusal_undoes_the_loading_of_a_checkpoint():
     with pytest.raises(UnlearningError, match="Pass `train_dataloaders=`"):
         trainer_for(Retrain(), precision="64-true").unlearn([1], model=model, ckpt_path="model.ckpt")
     assert same_bits(model, weights)
-
-
-def test_the_old_namespaces_trainer():
-    class Old(pytorch_lightning.LightningModule):
-        def training_step(self, batch): ...
-
-        def configure_optimizers(self): ...
-
-    with pytest.raises(UnlearningError, match="older `pytorch_lightning`"):
-        pytorch_lightning.Trainer(callbacks=[Retrain()], max_epochs=1, logger=False).fit(Old(), loader())
 
 
 def test_one_callback_and_a_model_are_needed():
