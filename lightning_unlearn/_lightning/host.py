@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from lightning_unlearn._lightning.bases import overrides
 from lightning_unlearn._lightning.callbacks import callbacks_of
+from lightning_unlearn._lightning.compiling import however_compiled
 from lightning_unlearn._lightning.loader_patches import unpatched_on_error
 from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn._lightning.trainers import loading_options
@@ -208,7 +209,7 @@ def resolve_checkpoint(trainer: Trainer, ckpt_path: str | os.PathLike[str]) -> s
 def restore_checkpoint(trainer: Trainer, path: str, weights_only: bool | None) -> dict[str, Any]:
     """Load a checkpoint into the model and the DataModule, and into nothing else."""
     connector = trainer._checkpoint_connector
-    with shadowed(connector, _loaded_checkpoint={}, _ckpt_path=None):
+    with shadowed(connector, _loaded_checkpoint={}, _ckpt_path=None), however_compiled(trainer):
         connector.resume_start(path, **loading_options(trainer, weights_only))
         connector.restore_model()
         connector.restore_datamodule()

@@ -112,6 +112,8 @@ class PrivateSteps(Callback):
             self._batches = 0
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        # A graph that was compiled before the layers had their hooks would skip them, and no row would have a gradient.
+        self._batch.enter_context(torch.compiler.set_stance("force_eager"))
         if self._gradient is None:  # as late as this, the module has set up what its `training_step` needs
             self._attach(trainer, pl_module)
         self._batch.enter_context(held_still(self._open.constants))  # against weight decay, and the module's own writes
