@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_unlearn.errors import UnlearningError
+from lightning_unlearn.mechanisms.clipping import working_device
 
 
 class Form(IntFlag):
@@ -53,17 +54,18 @@ class LinearHead(nn.Module):
         self.log_prior.copy_(torch.zeros(()) if log_prior is None else log_prior)
 
     def forward(self, rows: Tensor, stretch: Tensor) -> Tensor:
+        """From float64 rows, which are on the host if the head's device has no such type."""
         form = int(self.form)
         if form & Form.CENTRED:
-            centred = rows - functional.pad(self.spread[0, :-1], (0, 1))
-            return (centred @ self.weight.double().T).to(self.weight.dtype)
+            centred = rows - functional.pad(_wide(self.spread[0, :-1]), (0, 1))
+            return self._narrow(centred @ _wide(self.weight).T)
         if form & Form.GAUSSIAN:  # in float64, since a narrow spread makes the three terms cancel
-            means, spread = self.weight.double(), self.spread.double()
+            means, spread = _wide(self.weight), _wide(self.spread)
             weighted = means / spread.square()
             distances = rows.square() @ spread.pow(-2).T - 2 * rows @ weighted.T + (means * weighted).sum(dim=1)
-            return (self.log_prior - spread.log().sum(dim=1) - distances / 2).to(self.weight.dtype)
-        outputs = rows.to(self.weight.dtype) @ self.weight.T
-        return outputs * stretch.to(outputs.dtype) if form & Form.REGRESSION else outputs
+            return self._narrow(_wide(self.log_prior) - spread.log().sum(dim=1) - distances / 2)
+        outputs = self._narrow(rows) @ self.weight.T
+        return outputs * stretch.to(outputs.dtype).to(outputs.device) if form & Form.REGRESSION else outputs
 
     def probabilities(self, outputs: Tensor) -> Tensor:
         """From `forward`'s result to probabilities of the same shape."""
@@ -71,15 +73,22 @@ class LinearHead(nn.Module):
         if form & Form.REGRESSION:
             raise UnlearningError("This head was fitted on real targets, so it has no probabilities. Call the probe.")
         apart = form & Form.MULTILABEL or outputs.shape[1] == 1
-        logits = outputs.double()
+        logits = _wide(outputs)
         if form & Form.SCORES:
             if not apart:  # the targets have this mean in every row
                 logits = logits - logits.mean(dim=1, keepdim=True) + (2 / logits.shape[1] - 1)
             logits = self._log_weight(logits) - (self._log_weight(-logits) if apart else 0)
-        return (logits.sigmoid() if apart else logits.softmax(dim=1)).to(self.weight.dtype)
+        return self._narrow(logits.sigmoid() if apart else logits.softmax(dim=1))
 
     def _log_weight(self, scores: Tensor) -> Tensor:
         """Least squares estimates a probability, but blurs it and lets it fall below zero. This undoes both."""
-        softness, sharpness = self.log_prior.double().clamp_min(1e-4), self.spread[:, -1]
+        softness, sharpness = _wide(self.log_prior).clamp_min(1e-4), _wide(self.spread[:, -1])
         steps = (scores + 1) / (2 * softness)
         return sharpness * torch.where(steps < -30, steps, functional.softplus(steps).log())
+
+    def _narrow(self, values: Tensor) -> Tensor:
+        return values.to(self.weight.dtype).to(self.weight.device)
+
+
+def _wide(values: Tensor) -> Tensor:
+    return values.to(working_device(values.device)).double()

@@ -15,6 +15,7 @@ from torch.nn import functional
 from lightning_unlearn._lightning.bases import AnyModule
 from lightning_unlearn._lightning.probes import class_only
 from lightning_unlearn.errors import UnlearningError, check_count, check_number
+from lightning_unlearn.mechanisms.clipping import working_device
 from lightning_unlearn.mechanisms.fixed_point import (
     MAX_WIDTH,
     UNIT,
@@ -122,18 +123,23 @@ class LinearProbe(AnyModule):
             )
         return features.flatten(1)
 
+    def working_features(self, inputs: Any) -> Tensor:
+        """`raw_features`, on a device that has float64."""
+        features = self.raw_features(inputs)
+        return features.to(working_device(features.device))
+
     @torch.no_grad()
     def encode(self, inputs: Any) -> tuple[Tensor, Tensor]:
         """The fixed-point rows that the head sees, and the column of factors by which they were shrunk."""
-        rows, stretch = unit_rows(self.raw_features(inputs), self.feature_norm)
+        rows, stretch = unit_rows(self.working_features(inputs), self.feature_norm)
         if self.projection is not None:
-            rows, further = expand(rows, self.projection)
+            rows, further = expand(rows, self.projection.to(rows.device))
             stretch = stretch * further
         return rows, stretch
 
     def forward(self, inputs: Any) -> Tensor:
         if int(self.head.form) & Form.CENTRED:
-            rows = functional.pad(self.raw_features(inputs).double(), (0, 1), value=1.0)
+            rows = functional.pad(self.working_features(inputs).double(), (0, 1), value=1.0)
             stretch = rows[:, -1:]
         else:
             rows, stretch = self.encode(inputs)
