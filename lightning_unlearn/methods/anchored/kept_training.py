@@ -49,7 +49,7 @@ class KeptTraining:
             "modes": {name: module.training for name, module in named_modules(model).items()},
             "random": progress.generators.state(),
         }
-        record = {"ranks": self.run.ranks.gather(own), "trainer": state, "ends": guard.ends}
+        record: dict[str, Any] = {"ranks": self.run.ranks.gather(own), "trainer": state, "ends": guard.ends}
         record["logged_steps"] = host.logged_steps(resumable.trainer)
         progress.keep("training", lambda: record | {"weights": progress.weights()})
         guard.remove_checkpoints(resumable.trainer)

@@ -50,6 +50,7 @@ class Progress:
         self._watch = Watch(run.model)
         self._inputs = run.ranks.together(lambda: Inputs.of(run, start, settings, self._watch.start.values))
         loaders = [part.source for part in run.rows.parts] if run.rows else [run.opaque]
+        loaders += [run.stream.source.loader, *run.stream.source.streams] if run.stream else []
         held = held_generators([*loaders, run.model, *callbacks_of(run.trainer)], (either(Trainer, Logger),))
         self.generators = Generators(run.device, held)
         self._index: dict[str, Any] = {"files": {}, "written": 0, "seconds": 0.0, "assumptions": []}
@@ -67,7 +68,8 @@ class Progress:
         run = self.run
         if run.rows is not None:
             return max(-(-len(part) // ((part.batch_size or 1) * run.ranks.size)) for part in run.rows.parts)
-        rows, size = int(run.history.counts.sum()), getattr(run.opaque, "batch_size", None)
+        rows = int(run.history.counts.sum()) - run.history.count_rows(run.forgotten)
+        size = getattr(run.opaque, "batch_size", None)
         return sized_len(run.opaque) or (-(-rows // (size * run.ranks.size)) if rows and size else None)
 
     def read(self, stage: Stage) -> dict[str, Any] | None:
@@ -77,7 +79,7 @@ class Progress:
         name, checksum = self._index["files"][stage]
         record = self.run.ranks.on_zero(lambda: self._load(name, checksum))
         if record is None:
-            self.drop(*{stage, "training"})
+            self.drop(stage, "training")
             return None
         self.run.assumptions += [*self._index["assumptions"], RESUMED]
         self.run.step = max(self.run.step, record["logged_steps"])
@@ -90,6 +92,8 @@ class Progress:
             self._index["inputs"] = run.ranks.gather(run.ranks.together(lambda: self._inputs.with_marks(run)))
 
         def write() -> dict[str, Any]:
+            if run.stream is not None:  # the next attempt may not meet the ids that this one trained on
+                run.stream.certify()
             dropped: list[str] = []
             content = checkpoints.plain({"logged_steps": run.step} | record(), dropped)
             if dropped:
@@ -100,7 +104,8 @@ class Progress:
                     )
                 self._warned = True
                 return self._index
-            index = self._index | {"written": self._index["written"] + 1, "assumptions": [*{*run.assumptions}]}
+            index = self._index | {"written": self._index["written"] + 1}
+            index["assumptions"] = [*dict.fromkeys(run.assumptions)]
             if "anchor" not in index:
                 index |= {"anchor": anchor_digest(self.start), "drawn_from": self.start.drawn_from}
             name = f"{stage}-{index['written']}.pt"
@@ -112,7 +117,7 @@ class Progress:
         self._index["files"] = run.ranks.on_zero(lambda: write()["files"])
         return bool(self._index["files"] != before)
 
-    def drop(self, *stages: Any) -> None:
+    def drop(self, *stages: Stage) -> None:
         """Let these stages begin again."""
         files = {stage: file for stage, file in self._index["files"].items() if stage not in stages}
         if files != self._index["files"]:

@@ -53,8 +53,9 @@ def _train(
     if own := sorted({type(callback).__name__ for callback in callbacks if not is_lightnings(callback)}):
         run.assumptions.append(f"The callbacks {', '.join(own)} bring nothing of the old model into the training.")
     loader = run.loader()
-    if run.rows is not None and isinstance(flags["val_check_interval"], int) and flags["check_val_every_n_epoch"]:
-        sharing = run.ranks.size if flags["use_distributed_sampler"] else 1
+    sized = run.rows is not None or (run.stream is not None and run.stream.length is not None)
+    if sized and isinstance(flags["val_check_interval"], int) and flags["check_val_every_n_epoch"]:
+        sharing = run.ranks.size if flags["use_distributed_sampler"] and run.rows is not None else 1
         batches = max(run.ranks.gather(host.epoch_length(loader) // sharing))  # the epoch has shrunk
         flags["val_check_interval"] = min(flags["val_check_interval"], max(batches, 1))
     trainer = inner.inner_trainer(outer, root, [*callbacks, guard], run.step, logger=outer.loggers or False, **flags)

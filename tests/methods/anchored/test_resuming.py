@@ -21,6 +21,7 @@ from lightning_unlearn.methods.anchored.progress import RESUMED
 from lightning_unlearn.store import checkpoints
 from tests.contract.cases import BUDGET
 from tests.jobs import TWO, hold, job, statuses, until
+from tests.streams import Rows, samples, streamed, write_shards
 from tests.support import Net, People, files_in, flip, in_child, loader, same_bits, state_of, trainer_for
 
 EPOCH, EPOCHS = 3, 4  # batches of 8, from 24 rows less one or two
@@ -72,7 +73,7 @@ def rows(data=None, **options):
 def fit(method, data=None):
     torch.manual_seed(0)
     trainer = trainer_for(method(dirpath="a"), max_epochs=1)
-    trainer.fit(Busy(), data or rows())
+    trainer.fit(Busy(), rows() if data is None else data)
     trainer.save_checkpoint("old.ckpt")
 
 
@@ -277,6 +278,20 @@ def test_a_resumed_training_is_guarded_too(hook, monkeypatch):
     assert PROGRESS.exists() is (hook == "on_train_start")  # only what was kept before the fault
 
 
+@pytest.mark.parametrize(("value", "steps"), [(7, EPOCH * (EPOCHS - 1)), (torch.ones(3), EPOCH * EPOCHS)])
+def test_figures_that_an_adopted_model_brought_along_are_not_resumed_with(value, steps):
+    def used():
+        model = Busy()
+        model.left_by_training = value
+        return model
+
+    trainer = trainer_for(max_epochs=1)
+    trainer.fit(Busy(), rows())
+    trainer.save_checkpoint("old.ckpt")
+    interrupted(Retrain, EPOCH + 1, kind=used)
+    assert request(Retrain)[2] == steps
+
+
 def test_state_that_cannot_be_stored_is_named():
     class Odd(ModelCheckpoint):
         def state_dict(self):
@@ -298,6 +313,30 @@ def test_an_endless_stream_is_kept_after_each_epochs_worth_of_rows():
     options = {"flags": lambda: {"max_epochs": None, "max_steps": 10}, "retain": loader(Endless())}
     killed(Retrain, 2 * EPOCH + 2, **options)
     assert request(Retrain, **options)[2] == 10 - 2 * EPOCH
+
+
+@pytest.mark.parametrize("method", [Retrain, noisy], ids=["Retrain", "NoisyFinetune"])
+def test_a_request_on_tar_shards_is_resumed_unless_they_have_changed(method):
+    paths = write_shards((16, 8))
+    options = {"data": lambda: streamed(samples(paths)), "forget": ["p1"], "val_dataloaders": None}
+    fit(method, options["data"]())
+    shutil.copytree("a", "b")
+    whole = request(method, folder="b", **options)[2]
+    killed(method, EPOCH + 2, **options)
+    shutil.rmtree("b")
+    shutil.copytree("a", "b")
+    certificate, _, left = request(method, **options)
+    assert left == whole - EPOCH and certificate.num_retained == 23 and not Path("a/scratch").exists()
+    write_shards((8, 16))
+    with pytest.warns(UserWarning, match="begins again.*the retained data"):
+        interrupted(method, 1, folder="b", **options)
+
+
+def test_nothing_is_kept_of_a_stream_whose_ids_could_not_drop_the_forgotten_rows():
+    fit(Retrain, streamed(Rows(range(24)), "name"))
+    with pytest.raises(UnlearningError, match="none that `fit` recorded"):
+        request(Retrain, ["p1"], data=lambda: streamed(Rows(range(24)), lambda row: row["n"]))
+    assert Path("steps").stat().st_size == EPOCH and not PROGRESS.exists()
 
 
 def test_a_requeued_job_goes_on_with_two_ranks():
