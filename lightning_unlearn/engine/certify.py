@@ -139,6 +139,8 @@ def _why_not(run: Run, deletion: Certificate, behind: int | None) -> str:
             "claim to carry over."
         )
     remedy = f"Train on from the clean checkpoint {run.lineage.checkpoint(number)}, with the callback on the Trainer."
+    if run.history.facts.attributes:
+        remedy += " Build the module anew: one from before the request keeps what its plain attributes have learnt."
     if behind is not None and behind < number:
         return f"This model is from before certificate {number}, so it still carries the forgotten rows. {remedy}"
     return (

@@ -14,7 +14,7 @@ from lightning_unlearn._namespaces import either
 from lightning_unlearn.engine.needs import Loop, Needs
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.records.history import History
-from lightning_unlearn.store.checkpoints import Stamp
+from lightning_unlearn.store.checkpoints import missed_a_request
 from lightning_unlearn.store.state import Digests, combine
 
 
@@ -33,11 +33,11 @@ class Descent:
     """Follows one `fit`, and marks in the ledger the weights that it can vouch for. Rank 0 alone does anything."""
 
     def __init__(self, run: Run, needs: Needs) -> None:
-        history, stamp = run.history, Stamp.of(run.model)
+        history = run.history
         self.run, self.own_loop = run, needs.loop is Loop.OWN
         self.sound = run.ranks.rank == 0 and history.certificate is not None and history.certificate.forgets_rows
         # Clean weights in an old model object would meet the plain attributes that only a request resets.
-        self.sound &= not (history.facts.attributes and stamp and stamp.requests < history.requests)
+        self.sound &= not (history.facts.attributes and missed_a_request(run.model, history.requests))
         self.from_state = self.own_loop and needs.fits_from_state
         self.start: Digests | None = run.before if self.sound and descends(run, run.before) else None
         self.epoch: int | None = None  # that of the latest step

@@ -120,7 +120,7 @@ class Trainer(pl.Trainer):
         lineage = Lineage(Path(result.stamp.folder))
         method.dirpath, method.cost, method.metrics = lineage.folder, result.cost, result.metrics
         method.checkpoint_path = lineage.checkpoint(result.stamp.requests)
-        set_stamp(module, result.stamp)
+        set_stamp(module, result.stamp, reset=bool(result.cost or result.reset))
         host.share_hyperparameters(module)
         for trainer in {self, earlier or self}:  # the one that ran `fit` still holds its optimizer
             scrub_trainer(trainer, module, method.checkpoint_path)

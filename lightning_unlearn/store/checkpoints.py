@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from lightning_unlearn.store.state import Digests, combine, digest_each, plain_n
 FORMAT_VERSION = 2
 STAMP = "lightning_unlearn"  # the key in a checkpoint, and the attribute on a model
 _MARK = "lightning_unlearn lineage "
+_OUTLIVED: WeakSet[nn.Module] = WeakSet()  # the objects whose stamp passed a request that was served on another
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,18 @@ class Stamp:
         checkpoint[STAMP] = self.as_dict() | {"absent": absent}
 
 
-def set_stamp(model: nn.Module, stamp: Stamp | None) -> None:
-    """Stamp a model, or take its stamp away."""
+def set_stamp(model: nn.Module, stamp: Stamp | None, *, reset: bool = False) -> None:
+    """Stamp a model, or take its stamp away. `reset` says that a request has just reset its plain attributes."""
+    if reset:
+        _OUTLIVED.discard(model)
+    elif stamp and missed_a_request(model, stamp.requests):
+        _OUTLIVED.add(model)
     vars(model)[STAMP] = stamp and stamp.as_dict()
+
+
+def missed_a_request(model: nn.Module, requests: int) -> bool:
+    """Whether this very object is from before one of the `requests`, whatever has been loaded into it since."""
+    return model in _OUTLIVED or ((held := Stamp.of(model)) is not None and held.requests < requests)
 
 
 def index_of(path: Path) -> bytes:

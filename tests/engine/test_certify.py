@@ -161,7 +161,8 @@ def test_an_old_buffer_that_no_state_dict_holds_is_refused():
     train_on(Remembering(), ckpt_path="lineage/clean-0001.ckpt").certify().verify()
 
 
-def test_clean_weights_in_an_old_object_with_learnt_attributes_are_refused():
+@pytest.mark.parametrize("way", ["state dict", "resume", "validate", "certify"])
+def test_clean_weights_in_an_old_object_with_learnt_attributes_are_refused(way):
     class Banking(Net):
         bank = 0.0
 
@@ -172,9 +173,15 @@ def test_clean_weights_in_an_old_object_with_learnt_attributes_are_refused():
     stale = Banking()
     stale.bank, stale.lightning_unlearn = model.bank, model.lightning_unlearn
     trainer.unlearn(["p1"])
-    stale.load_state_dict(model.state_dict())
-    with pytest.raises(UnlearningError, match=UNKNOWN):
-        train_on(stale).certify()
+    clean = {"ckpt_path": "lineage/clean-0001.ckpt"}
+    if way == "state dict":
+        stale.load_state_dict(model.state_dict())
+    elif way == "validate":
+        trainer_for(retrain()).validate(stale, loader(), verbose=False, **clean)
+    elif way == "certify":
+        trainer_for(retrain()).certify(stale, **clean)
+    with pytest.raises(UnlearningError, match=f"{UNKNOWN}.*Build the module anew"):
+        train_on(stale, **clean if way == "resume" else {}).certify()
     train_on(model).certify().verify(model)
 
 
