@@ -1,6 +1,7 @@
 """A lineage's queue. The ledger's modules come late, since adding a ticket can do without their NumPy."""
 
 import os
+import re
 import sqlite3
 from collections.abc import Iterable
 from contextlib import closing, suppress
@@ -21,7 +22,7 @@ class RequestQueue:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()
-        if not (self.folder / "lock").is_file():  # or a first fit is starting there
+        if not _has(self.folder, "lock"):  # or a first fit is starting there
             require_ledger(self.folder)
 
     def add(self, ids: Iterable[str | int], *, request_id: str | None = None, due: str | date | None = None) -> Ticket:
@@ -36,6 +37,7 @@ class RequestQueue:
             UnlearningError: On bad input, or if the request id stands for other ids already.
         """
         ticket = Ticket.new(ids, request_id, due)
+        self._refuse_slips(ticket)
         taken = not ticket.path(self.folder).exists() and self._differs_from_ledger(ticket)
         if taken or (kept := tickets.store(self.folder, ticket)).ids != ticket.ids:
             raise other_rows(ticket.request_id)
@@ -65,6 +67,24 @@ class RequestQueue:
             min_batch == 1 or min(map(days_left, waiting)) <= days_ahead or batch_size(waiting, history) >= min_batch
         )
 
+    def _refuse_slips(self, ticket: Ticket) -> None:
+        """A mistyped id would be served as a stranger's, and its rows would stay. Only odd ids cost a look-up."""
+        odd = {text: meant for text in ticket.ids if (meant := _readings(text))}
+        if not odd:
+            return
+        from lightning_unlearn.records.lineage import Lineage
+
+        if (history := Lineage(self.folder).read()) is None:
+            return
+        texts = list({*odd, *(text for meant in odd.values() for text in meant)})
+        known = {text for text, trained in zip(texts, history.was_trained_on(texts), strict=True) if trained}
+        for text, meant in odd.items():
+            if text not in known and (near := sorted(meant & known)):
+                raise UnlearningError(
+                    f"The model was not trained on {text!r:.60}, but on {first_few(near)}. Nothing was recorded: give "
+                    "each id on its own, and exactly as the data set has it."
+                )
+
     def _differs_from_ledger(self, ticket: Ticket) -> bool:
         """Whether a request that was never queued had this id and other rows. A busy ledger is not waited for."""
         address, query = f"{(self.folder / LEDGER_FILE).absolute().as_uri()}?mode=ro", "requests WHERE request_id = ?"
@@ -81,7 +101,7 @@ class RequestQueue:
 
 def require_ledger(folder: Path) -> None:
     """Refuse a folder that is no lineage's, and name any nearby that is."""
-    if not (folder / LEDGER_FILE).is_file():
+    if not _has(folder, LEDGER_FILE):
         nearby = [*folder.glob(f"*/{LEDGER_FILE}"), *folder.glob(f"checkpoints/*/*/{LEDGER_FILE}")]
         hint = f" These have one: {first_few(sorted(str(path.parent) for path in nearby))}." if nearby else ""
         raise UnlearningError(f"{folder} is not a folder with a ledger.{hint}")
@@ -92,3 +112,17 @@ def other_rows(request_id: str) -> UnlearningError:
     return UnlearningError(
         f"The request id {request_id!r} was used already, for other rows. Nothing was recorded: use a new request id."
     )
+
+
+def _has(folder: Path, name: str) -> bool:
+    try:
+        return (folder / name).is_file()
+    except OSError as error:
+        raise UnlearningError(f"Cannot read {folder}: {error.strerror}.") from error
+
+
+def _readings(text: str) -> set[str]:
+    """What else an id may mean that was pasted with its padding or its neighbours, or went through a spreadsheet."""
+    padding = " \t\r\n\xa0\u200b\ufeff'\"[]"
+    parts = {text.strip(padding), *(part.strip(padding) for part in re.split(r"[,;\s]", text))}
+    return (parts | {re.sub(r"^0*(\d+?)(\.0+)?$", r"\1", part) for part in parts}) - {text, ""}

@@ -4,13 +4,14 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import UTC, date, datetime
 from numbers import Integral
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, Self
+from uuid import UUID
 
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.files import MAX_ID_BYTES, now, sync_folder, write_once
@@ -36,7 +37,8 @@ class Ticket:
     @classmethod
     def new(cls, ids: Iterable[str | int], request_id: str | None, due: str | date | None) -> Self:
         """A ticket of this moment. Whatever would later stop the queue from being served is refused here."""
-        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids  # an array or a tensor
+        if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Iterable):
             raise UnlearningError(f"`ids` must be a list of ids, but got {ids!r:.60}.")
         texts = tuple(sorted({_text("An id", value) for value in ids}))
         if not texts:
@@ -128,7 +130,8 @@ def _checksum(value: Any) -> str:
 
 
 def _text(what: str, value: object) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | Integral):
+    value = value.as_posix() if isinstance(value, PurePath) else value
+    if isinstance(value, bool) or not isinstance(value, str | Integral | UUID):
         raise UnlearningError(f"{what} is a whole number or text, but got {value!r:.60}.")
     text = str(value)
     with suppress(UnicodeError):

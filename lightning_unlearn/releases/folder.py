@@ -22,6 +22,7 @@ from lightning_unlearn.releases import weights
 from lightning_unlearn.releases.both_models import promise
 from lightning_unlearn.releases.signing import SIGNATURE, check_signature, signer
 from lightning_unlearn.store.checkpoints import Stamp
+from lightning_unlearn.store.state import Digests
 
 CERTIFICATE = "certificate.json"
 LISTING = "release.json"  # marks files from `save`, one of which may well be called model.safetensors
@@ -63,6 +64,8 @@ def export(
             f"`export` takes a module and a Certificate, but got a {type(model).__name__} and a "
             f"{type(certificate).__name__}."
         )
+    if not (save is None or callable(save)):
+        raise UnlearningError(f"`save` must be a function of the model and a folder, but got {save!r:.60}.")
     if distributed.is_available() and distributed.is_initialized() and distributed.get_rank():
         return target
     sign = None if private_key is None else signer(private_key)
@@ -73,6 +76,10 @@ def export(
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise UnlearningError(f"{target} exists already, and is no empty folder. Give each release a new one.")
         place = target.resolve()
+        if place == Path.cwd() or place.is_mount():
+            raise UnlearningError(
+                f"A release replaces its folder, but {place} is the working directory or a mount. Name a folder in it."
+            )
         place.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{place.name}-", dir=place.parent) as scratch:
             folder = Path(scratch, place.name)  # the signature states the folder's name
@@ -85,6 +92,12 @@ def export(
             folder.rename(place)
     except (OSError, SafetensorError) as error:
         raise UnlearningError(f"Cannot write the release {target}: {error}") from error
+    if save is not None and Digests.of(model).model != certificate.model_digest:
+        warnings.warn(
+            "`save` has changed the model in hand, which is no longer the certificate's. Load its checkpoint again "
+            "before a request or more training, and have `save` cast or merge a copy.",
+            stacklevel=2,
+        )
     print(printable(f"Exported {target}, {'signed' if sign else 'without a signature'}.\n{promise(certificate)}"))
     return target
 

@@ -226,3 +226,21 @@ def test_twenty_writers_and_a_server_with_kills_lose_and_repeat_nothing():
     _, fresh = fitted(lu.Ridge(ids="names"), CASES["Ridge"].model(), loader(People(range(60, 98))))
     certificate.verify(fresh)
     assert certificate.num_forgotten == 62 and queue.open() == []
+
+
+def test_a_known_id_with_padding_is_refused_and_not_served_as_a_stranger():
+    data = People(range(12))
+    data.names[:3] = ["17", "Doe, J", "Doe"]
+    trainer, _, queue = start(data=loader(data))
+    for slip in ("p4 ", "p4\r", "\ufeffp4", "p4,p5", "p4 p5", "['p4']", "017", "17.0", " Doe, J"):
+        with pytest.raises(UnlearningError, match=r"not trained on .* but on"):
+            queue.add([slip])
+    with pytest.raises(UnlearningError, match="list of ids"):
+        queue.add({"id": "p4"})
+    assert queue.open() == []
+    for ids in (["Doe, J"], torch.tensor([17]), [Path("p4")], ["Roe, R"]):
+        queue.add(ids)
+    with pytest.warns(match="never trained on: 'Roe, R'"):
+        assert trainer.unlearn([]).num_forgotten == 3
+    with pytest.raises(UnlearningError, match="Cannot read"):
+        RequestQueue("x" * 300)

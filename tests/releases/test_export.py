@@ -194,3 +194,14 @@ def test_all_that_the_digest_covers_is_in_the_files(served):
 def test_only_private_training_covers_both_models():
     certificates = list(map(Certificate.load, (ROOT / "tests/fixtures").glob("*/certificates/*.json")))
     assert {c.method for c in certificates if "promises nothing" not in promise(c)} == {"PrivateTraining"}
+
+
+def test_export_keeps_the_working_directory_and_warns_if_save_changes_the_model(served, monkeypatch):
+    _, model, certificate = served
+    Path("empty").mkdir()
+    monkeypatch.chdir("empty")
+    for path, save, message in ((".", None, "working directory"), ("release", "onnx", "must be a function")):
+        with pytest.raises(UnlearningError, match=message):
+            export(model, certificate, path, save=save)
+    with pytest.warns(match="`save` has changed the model"):
+        export(model, certificate, "half", save=lambda model, folder: adapter(model.half(), folder))
