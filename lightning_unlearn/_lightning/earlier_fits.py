@@ -28,6 +28,6 @@ def watch_trainers(kind: type[LightningModule]) -> None:
 
 def earlier_data(model: LightningModule) -> list[Any]:
     """The training data of this process's earlier fits of the module or of a part, each `None` if it is gone."""
-    return [
-        data for part in model.modules() if isinstance(part, either(LightningModule)) for data in _DATA.pop(part, [])
-    ]
+    parts = [part for part in model.modules() if isinstance(part, either(LightningModule))]
+    take = _DATA.get if Stamp.of(model) is None else _DATA.pop  # a fit that is refused may be tried again
+    return [data for part in parts for data in take(part, [])]

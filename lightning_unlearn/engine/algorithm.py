@@ -30,6 +30,9 @@ class Training:
     def train(self) -> None:
         """With `Loop.OWN`: all of the training. The model is on its device, and must end the same on every rank."""
 
+    def after_steps(self) -> None:
+        """Lightning's loop has taken its last step, and the module's `on_train_end` is yet to run."""
+
     def end(self) -> None:
         """Training is over, and the folder is still locked."""
 

@@ -79,6 +79,8 @@ class UnlearningCallback(Method):
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._fitting and self._fitting.descent:
             self._fitting.descent.after_steps()
+        if self._fitting and self._fitting.training:
+            self._fitting.training.after_steps()
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not self._fitting:  # what these stages write to the module comes from the trained model too
