@@ -25,18 +25,19 @@ FEATURES, CLASSES = 2048, 1000
 
 
 class Synthetic(Dataset):
-    """A class's centre plus uniform noise, made a batch at a time."""
+    """A class's centre plus two rows of uniform noise, which a row's number picks."""
 
     def __init__(self, rows: int) -> None:
         self.rows, self.centres = rows, 0.2 * torch.rand(CLASSES, FEATURES, generator=torch.Generator().manual_seed(0))
+        self.noise = torch.rand(2 * FEATURES, FEATURES, generator=torch.Generator().manual_seed(1)) / 2
 
     def __len__(self) -> int:
         return self.rows
 
     def __getitems__(self, indices: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
-        labels = torch.tensor(indices) % CLASSES
-        noise = np.random.default_rng(indices[0]).random((len(indices), FEATURES), np.float32)
-        return torch.from_numpy(noise).add_(self.centres[labels]), labels
+        rows, kinds = torch.tensor(indices), len(self.noise)
+        noise, labels = self.noise[rows % kinds].add_(self.noise[rows % (kinds - 1)].flip(1)), rows % CLASSES
+        return noise.add_(self.centres[labels]), labels
 
 
 def watch_heap(peak: list[int]) -> None:
