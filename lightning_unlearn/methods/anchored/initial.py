@@ -1,36 +1,18 @@
-"""The values at the start of a lineage's first fit: whether they saw its rows, and their file."""
+"""The values at the start of a lineage's first fit: whether they can serve, and their file."""
 
 import copy
 from collections.abc import Collection
-from contextlib import suppress
-from enum import Enum, auto
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
-from lightning_unlearn._lightning.earlier_fits import earlier_data
-from lightning_unlearn.data.rows import Rows
-from lightning_unlearn.engine.locate import default_root
-from lightning_unlearn.engine.marks import read_marks, singling_out
+from lightning_unlearn.engine.past import Past, past_of
 from lightning_unlearn.engine.run import Run
-from lightning_unlearn.engine.training_data import training_rows
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.history import Facts
-from lightning_unlearn.records.ledger import Ledger
 from lightning_unlearn.store import checkpoints
 from lightning_unlearn.store.frozen import frozen_digests, load_with, stow
 from lightning_unlearn.store.state import digest_each, named_state
-
-_COMPARED = 512  # rows of each training, where their data sets are different objects
-
-
-class Past(Enum):
-    """What is known of the weights with which a lineage starts."""
-
-    NOTHING = auto()
-    TRAINED = auto()  # on rows that cannot be compared with these
-    SAW_THE_ROWS = auto()
 
 
 def is_clean(facts: Facts) -> bool:
@@ -59,7 +41,7 @@ def settle(run: Run, values: dict[str, Any] | None, *, vouched: bool) -> None:
     """Judge the start, and keep its `values` unless it is known to be trained. The user may have `vouched` for it."""
     if not is_at_start(run):
         return
-    facts, lineage, past = run.history.facts, run.lineage, _past(run)
+    facts, lineage, past = run.history.facts, run.lineage, past_of(run)
     facts.start_seen = past is Past.SAW_THE_ROWS or (past is Past.TRAINED and not vouched)
     if values is not None and not facts.start_seen and not lineage.initial.exists():
         digests = digest_each(values)
@@ -103,31 +85,3 @@ def initial_values(run: Run, names: Collection[str]) -> dict[str, Any]:
             f"{run.lineage.initial} is not what the first fit saved. Restore it, or use another anchor."
         )
     return values
-
-
-def _past(run: Run) -> Past:
-    if run.trainer.global_step:
-        return Past.SAW_THE_ROWS
-    pasts = {_overlap(run.rows, training_rows(data, None)) for data in earlier_data(run.model)}
-    for folder in default_root(run.trainer).glob("[0-9]*"):  # its `dirpath` may be all that is new about a model
-        with suppress(UnlearningError):
-            if Ledger(folder).exists() and Ledger(folder).requests_behind(run.before.weights) is not None:
-                pasts.add(Past.TRAINED)
-    return max(pasts, key=lambda past: past.value, default=Past.NOTHING)
-
-
-def _overlap(ours: Rows | None, theirs: Rows | None) -> Past:
-    if ours is None or theirs is None or not len(theirs):
-        return Past.TRAINED
-    if ours.roots.include(theirs.roots):
-        places = [ours.roots.positions(rows.source.dataset)[rows.indices] for rows in (ours, theirs)]
-        return Past.SAW_THE_ROWS if np.isin(places[0], places[1]).any() else Past.NOTHING
-    first, second = (_contents(rows) for rows in (ours, theirs))
-    if not first or not second:
-        return Past.TRAINED
-    return Past.NOTHING if first.isdisjoint(second) else Past.TRAINED  # a field such as a row's index may agree
-
-
-def _contents(rows: Rows) -> set[str]:
-    some = rows.indices[:: -(-len(rows) // _COMPARED)].tolist()
-    return singling_out(read_marks(rows.source.dataset, {str(index): index for index in some}, rows.source))

@@ -58,6 +58,10 @@ def _train(
         sharing = run.ranks.size if flags["use_distributed_sampler"] and run.rows is not None else 1
         batches = max(run.ranks.gather(host.epoch_length(loader) // sharing))  # the epoch has shrunk
         flags["val_check_interval"] = min(flags["val_check_interval"], max(batches, 1))
+    if run.rows is not None and isinstance(share := flags["limit_train_batches"], float) and 0 < share < 1:
+        each = host.epoch_length(loader) // (run.ranks.size if flags["use_distributed_sampler"] else 1)
+        if share * min(run.ranks.gather(each)) < 1:  # Lightning refuses a share that has shrunk to no batch
+            flags["limit_train_batches"] = 1
     trainer = inner.inner_trainer(outer, root, [*callbacks, guard], run.step, logger=outer.loggers or False, **flags)
     watch_checkpoints(trainer, guard)
     validation = run.validation()

@@ -8,6 +8,7 @@ import pytest
 import timm
 import torch
 import transformers
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils.data import Subset, TensorDataset
@@ -101,7 +102,27 @@ def out_of_another_lineage(method):
     return fitted(method, model)[0]
 
 
-@pytest.mark.parametrize("fit", [resumed, after_a_plain_fit, on_the_same_data_set, out_of_another_lineage])
+def out_of_the_next_folder(method):
+    (model := Net()).load_state_dict(fitted(Retrain(dirpath="first"))[1].state_dict())
+    return fitted(method, model)[0]
+
+
+def around_a_trained_part(method):
+    (model := Net()).part = fitted(Retrain(dirpath="far/away"))[1]
+    return fitted(method, model)[0]
+
+
+@pytest.mark.parametrize(
+    "fit",
+    [
+        resumed,
+        after_a_plain_fit,
+        on_the_same_data_set,
+        out_of_another_lineage,
+        out_of_the_next_folder,
+        around_a_trained_part,
+    ],
+)
 def test_a_start_that_saw_the_rows_is_not_kept(fit):
     with pytest.warns(UserWarning, match="a request starts from a new initialisation"):
         trainer = fit(Retrain(dirpath="lineage"))
@@ -120,6 +141,54 @@ def test_pretraining_on_other_rows_is_kept():
     people = People()
     for first, second in [(People(range(100, 148)), people), (Subset(people, range(9, 48)), Subset(people, range(9)))]:
         assert after_a_plain_fit(Retrain(), first, second).unlearn([1]).parameters["anchor"] == "initial"
+
+
+def test_the_same_names_under_another_transform_are_no_pretraining():
+    (other := People(range(100, 148))).names = People().names
+    with pytest.warns(UserWarning, match="a request starts from a new initialisation"):
+        assert after_a_plain_fit(Retrain(ids="names"), other).unlearn(["p1"]).parameters["anchor"] == "fresh"
+
+
+def test_a_sample_that_may_have_missed_common_rows_is_warned_of(monkeypatch):
+    monkeypatch.setattr("lightning_unlearn.engine.past._COMPARED", 6)
+    with pytest.warns(UserWarning, match="BOTH FITS HAVE"):
+        after_a_plain_fit(Retrain(), People(range(1, 48, 8)))
+
+
+def test_a_url_as_root_leaves_the_start_to_dirpath():
+    trainer, _ = fitted(Retrain(dirpath="lineage"), default_root_dir="memory://runs")
+    assert trainer.unlearn([1]).parameters["anchor"] == "initial"
+
+
+class Normalising(Net):
+    def on_train_end(self):
+        self.layers[0].weight.data /= 2
+
+
+class Peeking(Net):
+    def on_train_start(self):
+        self.print(self.trainer.train_dataloader.dataset.names)
+
+
+class Restoring(Net):
+    def on_train_end(self):
+        assert len(self.trainer.train_dataloader.dataset)
+        self.load_state_dict(torch.load(self.trainer.checkpoint_callback.best_model_path)["state_dict"])
+
+
+@pytest.mark.parametrize("make", [Normalising, Peeking])
+def test_hooks_that_would_fail_a_request_are_named_at_fit(make):
+    with pytest.warns(UserWarning, match="WOULD BE REFUSED.*on_train_"):
+        trainer, _ = fitted(Retrain(), make(), max_epochs=1)
+    with pytest.raises(UnlearningError):
+        trainer.unlearn([1])
+
+
+@pytest.mark.filterwarnings("error:UNLEARNING WOULD")
+def test_an_earlier_checkpoint_and_a_share_of_the_batches_are_served():
+    worst = ModelCheckpoint(monitor="train_loss", mode="max")
+    trainer, model = fitted(Retrain(), Restoring(), loader(batch_size=6), worst, limit_train_batches=0.125)
+    trainer.unlearn(range(6)).verify(model)
 
 
 def test_a_lost_start_is_not_passed_over_in_silence():
