@@ -142,6 +142,12 @@ class StreamSource:
         return all(stream.id == "__key__" for stream in self.streams)
 
     @property
+    def cut_to_epochs(self) -> bool:
+        """Whether WebDataset's `with_epoch` sets the length of a pass, which then need not have every row."""
+        parts = [self.given, self.loader.dataset, *(stream.dataset for stream in self.streams)]
+        return any(getattr(part, "__dict__", {}).get("nsamples", 0) > 0 for part in parts)
+
+    @property
     def key(self) -> str | None:
         """How the samples get their ids, where that can be told from another way."""
         keys = {repr(stream.id) for stream in self.streams if not callable(stream.id)}
@@ -201,9 +207,18 @@ class Screened:
         self._loader = source.reading(NamedSamples(loader.dataset, forgotten), collate)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "source":
+        if name.startswith("_") or name in ("source", "sampler"):  # Lightning would replace a sampler
             raise AttributeError(name)
         return getattr(self.source.given, name)
+
+    @property
+    def _iterator(self) -> Any:
+        """Through this, Lightning ends persistent workers."""
+        return self._loader._iterator
+
+    @_iterator.setter
+    def _iterator(self, iterator: Any) -> None:
+        self._loader._iterator = iterator
 
     @property
     def worker_init_fn(self) -> Callable[[int], None] | None:

@@ -36,6 +36,7 @@ def commit(method: Method, algorithm: Algorithm, run: Run, outcome: Outcome, cos
     """Certify the model in hand. The ledger's one transaction puts everything in use, or nothing."""
     history, lineage, needs = run.history, run.lineage, algorithm.needs
     if run.stream is not None:
+        run.stream.share()
         run.ranks.on_zero(run.stream.certify)
     digests = Digests.of(run.model, known={name: run.before.each[name] for name in algorithm.untouched(run.model)})
     run.ranks.agree(digests.model, "The ranks ended with different weights, so no certificate is issued.")

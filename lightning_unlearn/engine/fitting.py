@@ -171,7 +171,7 @@ class Fitting:
             loader = run.loader()
         elif self.ranks.size > 1 and is_several(loader):  # Lightning would put its samplers into the user's own
             loader = host.map_loaders(lambda part: part, loader)
-        return run.in_step(loader) if len(run.forgotten) else loader
+        return run.in_step(loader) if len(run.forgotten) or run.stream else loader
 
     def _take_rows(self, loader: Any) -> bool:
         run, facts = self.run, self.run.history.facts
@@ -300,6 +300,8 @@ class Fitting:
         habits.note_flags()
         run, seconds = self.run, time.perf_counter() - self.started
         self._prepared().end()
+        if run.stream is not None:
+            run.stream.share()
 
         def record() -> None:
             facts = run.history.facts
@@ -316,7 +318,7 @@ class Fitting:
                 weights=weights,
                 training_seconds=facts.training_seconds + seconds,
                 logged_steps=steps,
-                stream_varies=facts.stream_varies,
+                stream_varies=facts.stream_varies or bool(run.stream and not run.stream.whole),
                 learnt_attributes=sorted({*facts.learnt_attributes, *self.computed}),
                 steered=facts.steered or steers_by_metrics(self.trainer),
                 constants=habits.constants(digests),

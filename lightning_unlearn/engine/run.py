@@ -18,7 +18,7 @@ from lightning_unlearn._namespaces import rehomed
 from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.data.samplers import sampler_of
 from lightning_unlearn.engine.ranks import Ranks
-from lightning_unlearn.engine.streaming import Streaming
+from lightning_unlearn.engine.streaming import Epochs, Streaming
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.mechanisms.noise import new_key
 from lightning_unlearn.records.files import appears
@@ -38,7 +38,7 @@ class Run:
         before: The digests of the model in hand, which may be an older one of the lineage.
         rows: What a fit trains on, or a request retains. `None` if the data is opaque, or the method reads none.
         opaque: The training data where its rows cannot be listed. That of a `Stream` drops the forgotten ones.
-        stream: With a `Stream`, what keeps its ids. Call its `record` on rank 0 before any weights are stored.
+        stream: With a `Stream`, what keeps its ids. They must be in the ledger before any weights are stored.
         removed: The sorted ids that this request takes out of the model.
         forgotten: The sorted ids of all requests, this one included. In a fit, those of open tickets too.
         validation: Builds the validation data without the forgotten rows, or gives `None`.
@@ -109,9 +109,9 @@ class Run:
 
     def in_step(self, loaders: Any) -> Any:
         """Training data for Lightning's loop, in which a rank that is left with fewer batches starts over."""
-        if self.ranks.size == 1 or self.stream:  # which keeps itself in step
-            return loaders
-        return rehomed(self.trainer, in_step(loaders, self.ranks.gather))
+        if self.stream is not None:
+            return rehomed(self.trainer, Epochs(loaders))
+        return loaders if self.ranks.size == 1 else rehomed(self.trainer, in_step(loaders, self.ranks.gather))
 
     def save_state(self, state: dict[str, Any]) -> None:
         """Store the method's JSON state during a fit, in one transaction. A request returns it in its `Outcome`."""

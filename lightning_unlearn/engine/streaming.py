@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.combined_loader import CombinedLoader
 
 from lightning_unlearn.data.ids import check_scheme
 from lightning_unlearn.data.shards import check_whole, local_shards
@@ -16,7 +17,7 @@ from lightning_unlearn.data.tally import Tally
 from lightning_unlearn.engine.ranks import Ranks
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.history import History, Scheme
-from lightning_unlearn.records.idsets import Counts, Ids, name_some, without
+from lightning_unlearn.records.idsets import Counts, Ids, name_some, union, without
 from lightning_unlearn.records.lineage import Lineage
 
 SCHEME = Scheme(positions=False, length=0, classes={})
@@ -57,6 +58,8 @@ class Streaming:
         fitting: It is a fit's, and not a request's.
         given: It is the request's `retain=`, which may have fewer rows than the ledger.
         retained: How many rows that has, once a pass has ended.
+        whole: A pass has ended, which was meant to have every row.
+        unshared: The ids that this rank has read outside an epoch.
     """
 
     def __init__(self, run: Host, *, fitting: bool = False, given: bool = False) -> None:
@@ -64,6 +67,8 @@ class Streaming:
         self.tally = Tally(run.history.trained, run.history.counts)
         self.length: int | None = None
         self.retained: int | None = None
+        self.whole = False
+        self.unshared: list[Ids] = []
         self._first, self._checked = len(run.history.trained), set[Any]()
 
     def open(self, source: StreamSource, what: str) -> Screened:
@@ -95,20 +100,28 @@ class Streaming:
             whole, rest = divmod(rows, loader.batch_size)
             self.length = max(whole + (rest > self.no_lone and not loader.drop_last), 1)
 
+    def share(self) -> None:
+        """Bring every rank's `unshared` ids into the tally."""
+        own, self.unshared = union(self.unshared), []
+        parts = self.run.ranks.gather(own)
+        if self.run.ranks.rank == 0:
+            self.tally.add(union(parts), counted=False)
+
     def end_pass(self, *, exhausted: bool) -> None:
         """On rank 0, when the streams are `exhausted`, or have reached their stated length."""
         tally, facts, loader = self.tally, self.run.history.facts, self.source.loader
         tally.settle()
         if not self.source.keyed:
             tally.count_pass()
+        self.whole = not self.source.cut_to_epochs
         cut = loader.drop_last or not exhausted or self.source.given is not loader  # each worker may lose a tail
         slack = ((loader.batch_size or 1) if cut else self.no_lone) * max(loader.num_workers, 1) * self.run.ranks.size
         if self.fitting:
             facts.stream_varies |= int((tally.met & (tally.now == 0)).sum()) > slack
         elif self.given:
             self.retained = int(tally.counts[tally.met].sum())
-        elif exhausted and not facts.stream_varies and len(tally.ids) - self._first <= slack:
-            absent = without(tally.ids[tally.now == 0], self.run.forgotten)
+        elif exhausted and self.whole and not facts.stream_varies and len(tally.ids) - self._first <= slack:
+            absent = without(tally.ids[~tally.met], self.run.forgotten)
             if len(absent) > slack:
                 raise UnlearningError(
                     f"The stream lacks retained rows that `fit` trained on: {name_some(absent)}. A shard may be "
@@ -131,11 +144,11 @@ class Streaming:
             self.run.lineage.ledger.record_rows(trained)
 
     def certify(self) -> None:
-        """On rank 0, after a request's training."""
+        """On rank 0, after `share`, before a request stores weights."""
         tally, history = self.tally, self.run.history
         tally.settle()
         known = len(tally.ids) - self._first < tally.met.sum()
-        if history.facts.tracked and tally.met.any() and not known and not self.given:
+        if history.facts.tracked and tally.met.any() and not (known or self.given or history.facts.stream_varies):
             raise UnlearningError(
                 f"The stream gave ids such as {name_some(tally.ids[tally.met])}, and none that `fit` recorded. "
                 f"{_OTHER_IDS} If it just has other rows, pass the loader as `retain=`."
@@ -152,11 +165,16 @@ class _News:
 
 
 class _InStep(Screened):
-    """An epoch lasts until the longest rank's stream has ended. The others start over, as a DistributedSampler pads."""
+    """An `epoch` lasts until the longest rank's stream has ended. The others start over, as a sampler pads."""
 
     def __init__(self, streaming: Streaming) -> None:
         super().__init__(streaming.source, streaming.run.forgotten, no_lone=streaming.no_lone)
         self._streaming, self._ranks = streaming, streaming.run.ranks
+
+    @property
+    def steps_on_batches(self) -> bool:
+        """Whether Lightning fetches the batches, and not the `training_step` itself."""
+        return "dataloader_iter" not in inspect.signature(self._streaming.run.model.training_step).parameters
 
     def __len__(self) -> int:
         if self._streaming.length is None:
@@ -164,10 +182,14 @@ class _InStep(Screened):
         return self._streaming.length
 
     def __iter__(self) -> Iterator[Any]:
+        """Batches with no regard to the other ranks: for a set number of steps, or for a hook that takes a look."""
+        for ids, batch in self.named():
+            self._streaming.unshared.append(ids)
+            yield batch
+
+    def epoch(self, *, ahead: bool) -> Iterator[Any]:
+        """If its reader stays one batch `ahead`, and may never train on it, ids count when the next is asked for."""
         streaming, ranks, length = self._streaming, self._ranks, self._streaming.length
-        step = inspect.signature(streaming.run.model.training_step).parameters
-        # Lightning reads one batch ahead in a stream without a length, and may never train on it.
-        ahead = streaming.fitting and length is None and "dataloader_iter" not in step
         batches, batch, lapped = self.named(), [None], False
 
         def read() -> _News:
@@ -176,6 +198,7 @@ class _InStep(Screened):
             lapped |= ids is None
             return _News(ids, lapped)
 
+        streaming.share()
         streaming.tally.begin_pass()
         for number in count(1):
             news = self._meet(read)
@@ -211,3 +234,25 @@ class _InStep(Screened):
             if isinstance(part, str):
                 raise UnlearningError(f"On rank {rank}: {part}")
         return news
+
+
+class Epochs(CombinedLoader):
+    """What `Streaming.open` gave, for Lightning's loop."""
+
+    def __init__(self, batches: _InStep) -> None:
+        self._batches, self._epoch = batches, iter(list[tuple[int, Any]]())
+        super().__init__(self._batches, "max_size_cycle")
+
+    def __iter__(self) -> Self:
+        super().__iter__()
+        ahead = sized_len(self) is None and self._batches.steps_on_batches  # as Lightning's fetcher decides
+        self._epoch = enumerate(self._batches.epoch(ahead=ahead))
+        return self
+
+    def __next__(self) -> Any:
+        number, batch = next(self._epoch)
+        return batch, number, 0
+
+    def reset(self) -> None:
+        self._epoch = iter(())
+        super().reset()

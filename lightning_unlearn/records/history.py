@@ -37,7 +37,7 @@ class Facts:
     scheme: Scheme | None = None
     tracked: bool = True  # false once a fit read rows that have no ids, such as a bare stream's
     stream_key: str | None = None  # the key that gave a Stream's samples their ids
-    stream_varies: bool = False  # an epoch of a Stream had only some of the fit's ids
+    stream_varies: bool = False  # an epoch of a Stream may have had only some of its ids
     adopted: bool = False
     assumptions: list[str] = field(default_factory=list)  # these hold for every certificate of the lineage
     state: dict[str, Any] = field(default_factory=dict)  # the method's own

@@ -1,6 +1,7 @@
 """A `Stream` under the methods that train: what is recorded, what is dropped, and what is refused."""
 
 import itertools
+import multiprocessing
 import tarfile
 from pathlib import Path
 
@@ -49,6 +50,7 @@ def test_the_step_gets_the_batches_of_the_bare_pipeline(workers):
 
 @pytest.mark.parametrize("method", [Retrain, noisy])
 def test_a_forgotten_id_is_never_trained_on_again(method):
+    others = set(multiprocessing.active_children())
     data = streamed(samples(write_shards()).shuffle(10), num_workers=2, persistent_workers=True)
     trainer, model = fitted(method(), Noting(), data, max_epochs=1)
     steps()
@@ -61,6 +63,7 @@ def test_a_forgotten_id_is_never_trained_on_again(method):
     later, _ = fitted(method(), model, data, max_epochs=1)
     assert rows_seen() == EVERYONE - gone
     later.certify().verify(model)
+    assert set(multiprocessing.active_children()) <= others
     assert len(list(data.dataset)) == 48  # outside a run, nothing is dropped
 
 
@@ -144,18 +147,31 @@ def test_a_worker_init_fn_finds_the_users_data_set():
     assert trained() == {f"p{n}": 1 for n in EVERYONE}
 
 
-def test_an_endless_stream_records_what_training_met_and_then_what_the_request_did():
+@pytest.mark.parametrize("limit", [{"max_epochs": -1, "max_steps": 3}, {"max_epochs": 1, "limit_train_batches": 3}])
+def test_an_endless_stream_records_what_training_met_and_then_what_the_request_did(limit):
     class Endless(IterableDataset):
         def __iter__(self):
             return itertools.cycle(Rows())
 
-    trainer, _ = fitted(Retrain(dirpath="lineage"), Noting(), streamed(Endless(), "n"), max_epochs=-1, max_steps=3)
+    trainer, _ = fitted(Retrain(dirpath="lineage"), Noting(), streamed(Endless(), "n"), **limit)
     assert set(map(int, trained())) == rows_seen() == set(range(24))
     with pytest.raises(UnlearningError, match="never trained on"):
         trainer.unlearn([24])
     trainer.unlearn([0])
-    assert set(map(int, trained())) >= rows_seen() == set(range(1, 25))
+    assert set(map(int, trained())) - {0} == rows_seen() == set(range(1, 25))
     assert trainer.unlearn([24]).num_forgotten == 2
+
+
+@pytest.mark.parametrize("kind", [Rows, SizedRows])
+def test_a_stream_that_samples_its_rows_is_not_held_to_all_of_them(kind):
+    class Drifting(kind):
+        def __iter__(self):
+            self.numbers = next(windows)
+            return super().__iter__()
+
+    windows = itertools.cycle([range(24), range(24, 48)])
+    trainer, _ = fitted(Retrain(), None, streamed(Drifting(range(24)), lambda row: row["n"]))
+    assert trainer.unlearn([1]).num_retained == 47
 
 
 def test_resampled_shards_count_each_key_once():
@@ -282,7 +298,12 @@ def on_two_ranks(method, **flags):
 
 
 def test_two_ranks_with_uneven_shards():
-    data, model = streamed(samples(write_shards((20, 3, 21, 4))), num_workers=1), Noting()
+    class Looking(Noting):
+        def on_train_start(self):
+            if self.global_rank == 0:
+                next(iter(self.trainer.train_dataloader))
+
+    data, model = streamed(samples(write_shards((20, 3, 21, 4))), num_workers=1), Looking()
     trainer = on_two_ranks(noisy(dirpath="lineage"), max_epochs=1)
     trainer.fit(model, data)
     first, second = steps(0), steps(1)
@@ -291,6 +312,13 @@ def test_two_ranks_with_uneven_shards():
     certificate = trainer.unlearn(["p0", "p45"], train_dataloaders=data)
     certificate.verify(model)
     assert certificate.num_retained == 46 and rows_seen(2) == EVERYONE - {0, 45}
+
+
+def test_the_noisy_steps_of_every_rank_enter_the_ledger():
+    _, model = fitted(Retrain(dirpath="lineage"), Noting(), streamed(Rows(range(4)), "name"), max_epochs=1)
+    data = streamed(samples(write_shards((20, 12))), lambda row: row["__key__"])
+    on_two_ranks(noisy(dirpath="lineage", recovery_epochs=0)).unlearn(["p0"], model=model, retain=data)
+    assert set(trained()) == {f"p{n}" for n in rows_seen(2)} and len(trained()) == 32
 
 
 def test_a_rank_that_fails_or_has_no_shard_ends_the_other(monkeypatch):

@@ -90,6 +90,8 @@ class Progress:
         run = self.run
         if "inputs" not in self._index:
             self._index["inputs"] = run.ranks.gather(run.ranks.together(lambda: self._inputs.with_marks(run)))
+        if run.stream is not None:
+            run.stream.share()
 
         def write() -> dict[str, Any]:
             if run.stream is not None:  # the next attempt may not meet the ids that this one trained on

@@ -18,6 +18,7 @@ from lightning_unlearn.engine.classes import Labels, samples, warn_of_classes
 from lightning_unlearn.engine.needs import Loop, Needs
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.errors import UnlearningError, first_few
+from lightning_unlearn.mechanisms.clipping import working_device
 from lightning_unlearn.mechanisms.fixed_point import DIGIT_SCALES, memory_problem
 from lightning_unlearn.mechanisms.seeding import seeded
 from lightning_unlearn.methods.heads.caching import Caching
@@ -142,7 +143,7 @@ class CachedHead(Algorithm, Head):
 
         def fit() -> tuple[Release, HeadState]:
             store = caching.store.with_rows(new.ids, due, forgotten) if len(new) else caching.store
-            task, queued = store.task(change, len(new), run.device, key), health.index.find(waiting)
+            task, queued = store.task(change, len(new), working_device(run.device), key), health.index.find(waiting)
             withheld = replace(task.removed, count=len(queued), only=queued) if len(queued) else None
             task = replace(task, fitting=True, withheld=withheld)
             return self._keep(encoder.probe, store, change, lambda: self.head.fit_head(task))
@@ -181,7 +182,7 @@ class CachedHead(Algorithm, Head):
 
         def unlearn() -> tuple[Release, HeadState]:
             current = upgraded(store, plan)
-            task = current.task(plan, 0, run.device, key)
+            task = current.task(plan, 0, working_device(run.device), key)
             release, state = self._keep(probe, current, plan, lambda: self.head.unlearn_head(task))
             return replace(release, cost={"passes": task.rows.passes} | release.cost), state
 
@@ -217,8 +218,6 @@ class CachedHead(Algorithm, Head):
                 f"{self.name} fits the head of a LinearProbe, but the model is a {type(run.model).__name__}. Wrap a "
                 "frozen backbone as `LinearProbe(backbone, num_features, num_classes)`."
             )
-        if run.device.type == "mps":  # Lightning's default on a Mac
-            raise UnlearningError(f"{self.name} computes in float64, which MPS lacks. Pass `accelerator='cpu'`.")
         return run.model
 
     def _store(self, run: Run) -> HeadStore:

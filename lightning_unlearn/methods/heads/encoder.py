@@ -138,7 +138,7 @@ class Encoder:
         values = sum(leaf.numel() for leaf in tree_flatten(inputs)[0] if isinstance(leaf, Tensor))
         self.largest = max(self.largest, values // len(ids))
         with self.run.trainer.precision_plugin.forward_context():
-            features, stretch = _digits(self.probe.raw_features(inputs)) if self.raw else self.probe.encode(inputs)
+            features, stretch = _digits(self.probe.working_features(inputs)) if self.raw else self.probe.encode(inputs)
         if not isinstance(targets, Tensor) or targets.is_complex():
             raise UnlearningError(f"Targets must be a tensor of labels or real values, but got {targets!r:.60}.")
         if len(features) != len(ids) or targets.shape[:1] != (len(ids),):
@@ -149,7 +149,8 @@ class Encoder:
         _refuse(
             ~stretch.isfinite(), ids, "have features that are not finite" + f", or overflow {MAX_VALUE:.1e}" * self.raw
         )
-        return as_records(features, _checked(targets.reshape(len(ids), -1), stretch, self.probe.num_classes, ids))
+        targets = targets.reshape(len(ids), -1).to(stretch.device)
+        return as_records(features, _checked(targets, stretch, self.probe.num_classes, ids))
 
 
 def _digits(features: Tensor) -> tuple[Tensor, Tensor]:

@@ -191,14 +191,6 @@ def test_a_fit_that_cannot_be_answered_for_is_refused(tmp_path, model, data, mes
     assert not list(tmp_path.glob("a/state/*"))
 
 
-def test_a_device_without_float64_is_refused(fitted, monkeypatch):
-    callback, trainer, model = fitted
-    monkeypatch.setattr("lightning_unlearn.engine.run.Run.device", torch.device("mps"))
-    for attempt in (lambda: trainer.unlearn([1]), lambda: fit(callback, *blobs(), model=model)):
-        with pytest.raises(UnlearningError, match="accelerator='cpu'"):
-            attempt()
-
-
 def test_the_last_rows_cannot_be_forgotten(fitted):
     with pytest.raises(UnlearningError, match="row"):
         fitted[1].unlearn(range(80))
