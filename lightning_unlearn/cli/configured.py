@@ -1,16 +1,20 @@
 """For the commands that take a config: a Trainer, a model, its data and a method, built by LightningCLI."""
 
+import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from jsonargparse import ArgumentParser
 from lightning.pytorch import LightningModule
+from lightning.pytorch import Trainer as StockTrainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 import lightning_unlearn
+from lightning_unlearn._namespaces import OLD, is_old, old_twin
 from lightning_unlearn.cli.terminal import escape_complaints
 from lightning_unlearn.engine.callback import UnlearningCallback
 from lightning_unlearn.engine.checks import method_of
@@ -20,6 +24,7 @@ from lightning_unlearn.modules.sharded import ShardedModule
 from lightning_unlearn.records.lineage import Lineage
 
 LATEST = "latest"
+_CLASS_PATH = re.compile(r"([\w.]+)\.(\w+)")
 _OLD_FLAGS = ("--ckpt_path", "--print_config", "--request_id", "--trained_ids", "--weights_only")
 
 
@@ -36,8 +41,15 @@ class Configured(LightningCLI):
             sys.path.insert(0, str(Path.cwd()))
         for name in lightning_unlearn.__all__:  # so that `Ridge` will do for `lightning_unlearn.Ridge`
             getattr(lightning_unlearn, name)
+        try:
+            self._build(command, description, Trainer)
+        except _OldClass:
+            self.__class__ = old_twin(type(self))
+            self._build(command, description, old_twin(StockTrainer))
+
+    def _build(self, command: str, description: str | None, trainer_class: type[StockTrainer]) -> None:
         super().__init__(
-            trainer_class=Trainer,
+            trainer_class=trainer_class,
             save_config_callback=None,
             parser_kwargs={
                 "prog": f"lightning-unlearn {command}",
@@ -58,6 +70,8 @@ class Configured(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         escape_complaints(parser)
+        if not is_old(self):
+            vars(parser)["error"] = partial(_unless_old, parser.error)
         self.config = parser.parse_args(self._words)
         if self.config.get("method") is None:  # it may be among `trainer.callbacks` instead
             parser.callback_keys.remove("method")
@@ -118,6 +132,18 @@ class Configured(LightningCLI):
                 "`--ckpt-path FILE`, as for a model that was trained elsewhere."
             )
         return str(path)
+
+
+class _OldClass(BaseException):
+    """The config names a class of `pytorch_lightning`, so it needs the parser and the Trainer from there."""
+
+
+def _unless_old(complain: Callable[..., None], message: str, *cause: Any) -> None:
+    for module, name in _CLASS_PATH.findall(message):
+        bases = getattr(getattr(sys.modules.get(module), name, None), "__mro__", ())
+        if {base.__module__.partition(".")[0] for base in bases} & {"lightning", OLD} == {OLD}:
+            raise _OldClass
+    complain(message, *cause)
 
 
 def _dashed(word: str) -> str:

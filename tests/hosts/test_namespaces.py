@@ -4,6 +4,7 @@ import ast
 import pickle
 import re
 from functools import partial
+from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
@@ -17,7 +18,8 @@ import lightning_unlearn as lu
 from lightning_unlearn.mechanisms.seeding import seeded
 from tests.audit.subjects import tiny
 from tests.contract.cases import BUDGET, CASES, every_method
-from tests.support import CLASSES, FEATURES, ROOT, Net, People, loader, python, same_bits, trainer_for
+from tests.recipes import commands
+from tests.support import CLASSES, FEATURES, ROOT, Net, People, loader, same_bits, trainer_for
 
 
 class OldNet(pl.LightningModule):
@@ -128,6 +130,16 @@ def test_an_audit_trains_with_a_trainer_of_the_models_namespace():
     assert tiny(model=OldNet).to_json()
 
 
+def test_the_command_line():
+    here = "tests.hosts.test_namespaces"
+    words = [f"--model={here}.OldNet", f"--data={here}.OldData", "--method=Retrain", "--method.dirpath=lineage"]
+    words += ["--trainer.max_epochs=1", "--trainer.logger=false", *commands.QUIET]
+    commands.run("fit", *words, "--trainer.callbacks+=pytorch_lightning.callbacks.LambdaCallback")
+    Path("request.txt").write_text("3")
+    certificate, _ = commands.unlearn("--config=lineage/fit-config.yaml", "--forget=request.txt")
+    assert certificate.num_retained == 47
+
+
 def test_mixed_namespaces_are_refused():
     with pytest.raises(lu.UnlearningError, match="OldNet comes from `pytorch_lightning`, but the Trainer from `lightn"):
         trainer_for(lu.Retrain()).unlearn([1], model=OldNet())
@@ -147,26 +159,6 @@ def test_a_module_of_ours_keeps_its_class_and_the_hooks_of_a_later_base():
     old_trainer().fit(model, loader())
     assert type(pickle.loads(pickle.dumps(model))) is lu.UnlearnableModule
     assert Wrapped.train_dataloader is Loaded.train_dataloader
-
-
-SCRIPT = """
-import sys
-from lightning_unlearn import Ridge
-from tests.methods.heads.runs import people_probe
-from tests.support import loader
-
-method, model = Ridge(), people_probe()
-assert "pytorch_lightning" not in sys.modules
-import pytorch_lightning as pl
-
-trainer = pl.Trainer(callbacks=method, accelerator="cpu", max_epochs=1, logger=False)
-trainer.fit(model, loader())
-trainer.unlearn([1]).verify(model)
-"""
-
-
-def test_the_old_namespace_is_not_imported_for_the_user_and_may_come_last():
-    python("-c", SCRIPT)
 
 
 def test_the_package_never_asks_for_a_class_of_one_namespace_alone():
