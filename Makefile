@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= $(firstword $(wildcard /usr/share/datasets/fashion-mnist) data)
 
-.PHONY: demo test lint mutants bench
+# The lowest releases that pyproject.toml allows, of the libraries whose insides we rely on.
+OLDEST := $(shell sed -nE 's/^ +"(lightning|pytorch-lightning|opacus)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
+
+.PHONY: demo test oldest gpu-check lint mutants bench
 .DEFAULT_GOAL := demo
 
 .venv/installed: pyproject.toml Makefile
@@ -17,6 +20,20 @@ demo: .venv/installed
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+.venv/oldest: .venv/installed
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ $(OLDEST)
+
+oldest: export PYTHONPATH := $(CURDIR):$(CURDIR)/.venv/oldest
+oldest: export OMP_NUM_THREADS := 1
+oldest: .venv/oldest
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal tests/contract/test_promises.py \
+		tests/contract/test_rowless.py tests/hosts/test_namespaces.py tests/methods/private/test_row_gradients.py
+	$(BIN)/python -m tests.hosts.late_import_script
+
+gpu-check: .venv/installed
+	@$(BIN)/python -m tools.gpu_check
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -75,7 +75,7 @@ def trainer_for(*callbacks, namespace=L.pytorch, **flags):
     """A stock Trainer, quiet unless told otherwise."""
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
     saves = any(isinstance(callback, namespace.callbacks.Checkpoint) for callback in callbacks)
-    defaults = {"max_epochs": 2, "accelerator": "cpu", "enable_checkpointing": saves}
+    defaults = {"max_epochs": 2, "accelerator": "cpu", "devices": 1, "enable_checkpointing": saves}
     return namespace.Trainer(callbacks=list(callbacks), **quiet | defaults | flags)
 
 
