@@ -204,6 +204,10 @@ class Fitting:
                     "Two of the loaders have the same rows in different data sets, so A POSITION WOULD FORGET ONLY "
                     "ONE COPY of a row. Give the callback `ids=`, with one id for all the copies."
                 )
+        elif positions.swapped(run.history, memory.roots, rows.roots):
+            if len(run.forgotten) or self.needs.prepared:
+                raise positions.other_rows()
+            memory.roots = rows.roots
         elif not positions.in_known_order(run.history, memory.roots, rows.roots):
             counts_on_order = len(run.forgotten) or self.needs.prepared
             if counts_on_order and positions.reordered(run.history, rows.roots, run.forgotten, like=loader):

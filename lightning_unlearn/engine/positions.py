@@ -24,6 +24,19 @@ def in_known_order(history: History, fitted: Roots | None, given: Roots) -> bool
     return scheme is None or not scheme.positions or (fitted is not None and fitted.include(given))
 
 
+def swapped(history: History, fitted: Roots | None, given: Roots) -> bool:
+    """Whether positions count through the very data sets that were `fitted`, but take them in another order."""
+    scheme = history.facts.scheme
+    if (
+        scheme is None
+        or not scheme.positions
+        or fitted is None
+        or not (fitted.include(given) and given.include(fitted))
+    ):
+        return False
+    return list(map(id, fitted.datasets)) != list(map(id, given.datasets))
+
+
 def mark(roots: Roots, positions: Ids, like: Any = None) -> Marks:
     """The marks of a few of these positions."""
     some = positions[:: len(positions) // _MARKED + 1].astype(str).tolist()
@@ -72,7 +85,7 @@ def _moved(then: Marks, now: Marks) -> bool:
 def other_rows() -> UnlearningError:
     """The refusal of training data that is `reordered`."""
     return UnlearningError(
-        "Rows are known by their positions, but the training data now has other rows there than in `fit`. Sort any "
-        "list of files, and seed any split or shuffle as it was then; `setup` runs again after a `teardown`. For a "
-        "new model, train with `ids=`."
+        "Rows are known by their positions, but the training data now has other rows there than in `fit`. Keep the "
+        "order of the loaders and data sets, sort any list of files, and seed any split or shuffle as it was then; "
+        "`setup` runs again after a `teardown`. For a new model, train with `ids=`."
     )

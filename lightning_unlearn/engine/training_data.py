@@ -53,9 +53,14 @@ def takes_several(needs: Needs, history: History | None) -> bool:
 
 
 def pooled(ranks: Ranks, rows: Rows | None) -> tuple[Ids, Counts]:
-    """The tally of the ids that any rank has."""
+    """The tally of the ids that any rank has. Where the ranks differ, the rows that share a name add up."""
     own = tally(NO_IDS if rows is None else rows.ids)
-    return merge(ranks.gather(own)) if ranks.size > 1 and len(set(ranks.gather(fingerprint(own[0])))) > 1 else own
+    if ranks.size == 1 or len(set(ranks.gather((fingerprint(own[0]), int(own[1].sum()))))) == 1:
+        return own
+    parts = ranks.gather(own)
+    if rows is None or rows.scheme.positions or rows.scheme.paths:  # such an id is one row, whoever holds it
+        return merge(parts)
+    return tally(np.concatenate([np.repeat(*part) for part in parts]))
 
 
 def why_underived(run: Run, loader: Any, rows: Rows | None) -> str | None:

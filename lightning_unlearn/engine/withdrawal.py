@@ -104,6 +104,8 @@ class Withdrawal(Scope):
             memory.roots, facts = known, run.history.facts
             if known is not None and facts.scheme is not None and facts.scheme.positions:
                 facts.marks = positions.mark(known, without(run.history.trained, run.forgotten), self.loader)
+        if known is not None and positions.swapped(run.history, memory.roots, known):
+            raise positions.other_rows()
         if known is not None and not positions.in_known_order(run.history, memory.roots, known):
             same_size = run.history.facts.scheme is not None and run.history.facts.scheme.length == len(known)
             if same_size and positions.reordered(run.history, known, run.forgotten, memory.roots, self.loader):

@@ -63,6 +63,17 @@ def test_loaders_of_separate_data_sets(ids):
     assert set(second.read) == set(range(16, 48)) - {18} and (APART in certificate.assumptions) == (ids is None)
 
 
+def test_the_same_loaders_in_another_order_are_refused():
+    first, second = loader(People(range(16))), loader(People(range(16, 32)))
+    trainer, model = fitted(Retrain(), Joining(), [first, second], max_epochs=1)
+    with pytest.raises(UnlearningError, match="other rows there"):
+        trainer.unlearn([2], train_dataloaders=[second, first])
+    trainer.unlearn([2])
+    first.dataset.erased, trainer.fit_loop.max_epochs = {2}, 2
+    with pytest.raises(UnlearningError, match="other rows there"):
+        trainer.fit(model, [second, first])
+
+
 def test_two_views_of_the_same_rows_need_ids():
     with pytest.warns(UserWarning, match="ONLY ONE COPY"):
         fitted(Retrain(), Joining(), [loader(), loader()], max_epochs=1)
@@ -128,6 +139,15 @@ def on_two_ranks(method, **flags):
 
 def batches():
     return [Path(f"rank-{rank}").read_text() for rank in range(2)]
+
+
+def test_a_person_with_rows_on_two_ranks_is_counted_on_both():
+    data = ByRank(lambda rank: loader(People(range(18, 40) if rank else range(18))))
+    method = Retrain(ids=lambda people: [number // 4 for number in people.numbers])
+    trainer = on_two_ranks(method, use_distributed_sampler=False, max_epochs=1)
+    trainer.fit(Joining(), datamodule=data)
+    certificate = trainer.unlearn([4], datamodule=data)
+    assert (certificate.num_forgotten, certificate.num_retained) == (4, 36)
 
 
 @pytest.mark.parametrize("method", [Retrain, partial(NoisyFinetune, **BUDGET, steps=2)])
