@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ def either(*kinds: Callable[..., T] | str) -> type[T]:
     def has_base(_: type, other: type) -> bool:
         return any(base.__name__ in names and from_lightning(base) for base in other.__mro__)
 
-    return ABCMeta("Either", (), {"__subclasshook__": classmethod(has_base)})
+    return cast(type[T], ABCMeta("Either", (), {"__subclasshook__": classmethod(has_base)}))
 
 
 def is_old(host: object) -> bool:
@@ -51,7 +51,7 @@ def like(host: object, thing: T) -> T:
 def rehomed(host: object, value: T) -> T:
     """An object that this package has just made, changed in place to suit the namespace of `host`."""
     if is_old(host) and _packages_of(value) & {"lightning", OLD} == {"lightning"}:
-        value.__class__ = old_twin(type(value))
+        value.__class__ = like(host, type(value))
     return value
 
 

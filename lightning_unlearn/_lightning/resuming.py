@@ -12,6 +12,7 @@ from lightning.pytorch.loops.utilities import _parse_loop_limits
 
 from lightning_unlearn._lightning.inner import quiet, training_flags
 from lightning_unlearn._lightning.shadows import ignore, shadowed
+from lightning_unlearn._namespaces import like
 from lightning_unlearn.store.checkpoints import plain
 from lightning_unlearn.store.state import digest
 
@@ -28,7 +29,8 @@ def settled_flags(trainer: Trainer) -> dict[str, Any]:
     flags = training_flags(trainer)
     with quiet():
         limits = (flags[name] for name in ("min_steps", "max_steps", "min_epochs", "max_epochs"))
-        flags["min_epochs"], flags["max_epochs"] = _parse_loop_limits(*limits, trainer)  # type: ignore[call-arg]
+        parse = like(trainer, _parse_loop_limits)
+        flags["min_epochs"], flags["max_epochs"] = parse(*limits, trainer)  # type: ignore[call-arg]
     del flags["log_every_n_steps"], flags["detect_anomaly"]
     return flags | {"precision": trainer.precision}
 

@@ -44,7 +44,7 @@ class Configured(LightningCLI):
         try:
             self._build(command, description, Trainer)
         except _OldClass:
-            self.__class__ = old_twin(type(self))
+            self.__class__ = old_twin(type(self))  # type: ignore[arg-type]
             self._build(command, description, old_twin(StockTrainer))
 
     def _build(self, command: str, description: str | None, trainer_class: type[StockTrainer]) -> None:

@@ -133,9 +133,9 @@ def test_an_audit_trains_with_a_trainer_of_the_models_namespace():
 def test_the_command_line():
     here = "tests.hosts.test_namespaces"
     words = [f"--model={here}.OldNet", f"--data={here}.OldData", "--method=Retrain", "--method.dirpath=lineage"]
-    words += ["--trainer.max_epochs=1", "--trainer.logger=false", *commands.QUIET]
+    words += ["--method.ids=names", "--trainer.max_epochs=1", "--trainer.logger=false", *commands.QUIET]
     commands.run("fit", *words, "--trainer.callbacks+=pytorch_lightning.callbacks.LambdaCallback")
-    Path("request.txt").write_text("3")
+    Path("request.txt").write_text("p3")
     certificate, _ = commands.unlearn("--config=lineage/fit-config.yaml", "--forget=request.txt")
     assert certificate.num_retained == 47
 
@@ -184,7 +184,7 @@ def test_the_package_never_asks_for_a_class_of_one_namespace_alone():
             for node in nodes
             if isinstance(node, ast.Tuple)
             for part in node.elts
-            if not isinstance(part, ast.Call)
+            if isinstance(part, ast.Name | ast.Attribute)
         ]
         found += [
             f"{path.relative_to(ROOT)}:{part.lineno} {part.id}"
