@@ -13,6 +13,7 @@ from lightning_unlearn.engine.algorithm import Algorithm, Training
 from lightning_unlearn.engine.attributes import reset_attributes
 from lightning_unlearn.engine.locate import requests_behind
 from lightning_unlearn.engine.method import Common
+from lightning_unlearn.engine.past import Past, past_of
 from lightning_unlearn.engine.run import Outcome, Run
 from lightning_unlearn.errors import UnlearningError, check_count, check_number, first_few
 from lightning_unlearn.methods.sharded.base import Staged, StagedFit
@@ -90,6 +91,13 @@ class MergedShards(Staged):
             raise UnlearningError(
                 f"Every shard starts from the model's weights, but {first_few(lazy)} are lazy and have none yet. Give "
                 "those layers their sizes, or run a batch of zeros through the model before `fit`."
+            )
+        if recorded is None and ranks.on_zero(lambda: past_of(run)) >= Past.TRAINED:
+            raise UnlearningError(
+                "Every shard would start from weights that have been trained already, by an earlier Trainer, in the "
+                "resumed checkpoint or in another lineage, and no request could take those rows out. Start from "
+                "weights that never saw the data, or use Retrain. If that training had none of these rows, load its "
+                "state dict into a new module, and keep this lineage's folder and `default_root_dir` apart from its."
             )
         if fitting and run.trainer.precision.endswith(("16-true", "64-true")):  # the Trainer is about to
             digests = Digests.of(run.trainer.precision_plugin.convert_module(model))
