@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import LightningModule
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, Dataset
 
 from lightning_unlearn._lightning.inner import quiet
 from lightning_unlearn._lightning.shadows import ignore, shadowed
@@ -173,7 +173,7 @@ class _Runs:
         rows, source = self._rows, self._rows.source
         ids = [text.decode(errors="surrogateescape") for text in rows.ids.tolist()] + [self.person] * len(planted)
         parts: list[Any] = [rows.dataset, planted]
-        options = {"collate_fn": source.collate_fn, "num_workers": source.num_workers}
+        options: dict[str, Any] = {"collate_fn": source.collate_fn, "num_workers": source.num_workers}
         loader: DataLoader[Any] = DataLoader(_Joined(ConcatDataset(parts)), rows.batch_size, shuffle=True, **options)
         reseed_globals(self._seed)
         model = self._factory()
@@ -216,7 +216,7 @@ class _Runs:
         return losses
 
 
-class _Joined:
+class _Joined(Dataset[Any]):
     """One root data set, so that one list of ids covers the user's rows and the planted ones."""
 
     def __init__(self, rows: ConcatDataset[Any]) -> None:

@@ -166,7 +166,7 @@ def reseed_globals(seed: int) -> None:
 
 
 def _listed(callbacks: Sequence[Callback] | Callback | None) -> list[Callback]:
-    return [callbacks] if isinstance(callbacks, either(Callback)) else list(callbacks or ())
+    return list(callbacks) if isinstance(callbacks, Sequence) else [callbacks] if callbacks else []
 
 
 class Trial:

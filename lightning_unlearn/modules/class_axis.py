@@ -12,6 +12,7 @@ from lightning_unlearn.mechanisms.modes import evaluating
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def class_axis(network: nn.Module, run: Callable[[], Tensor]) -> int:
     """1 or -1. It is where the last layer to run leaves its features, unless the output shows that they were moved.
 
@@ -24,7 +25,8 @@ def class_axis(network: nn.Module, run: Callable[[], Tensor]) -> int:
         for layer in network.modules():
             if isinstance(layer, (nn.Linear, *_CONVOLUTIONS)):
                 stack.enter_context(layer.register_forward_hook(lambda layer, *_: ran.append(layer)))
-        output = run()
+        with torch.compiler.set_stance("force_eager"):  # a graph from before would skip the hooks
+            output = run()
     if not ran:
         return 1
     linear = isinstance(ran[-1], nn.Linear)

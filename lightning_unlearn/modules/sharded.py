@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.optim import Optimizer
 
 from lightning_unlearn._lightning.bases import AnyModule, overrides
+from lightning_unlearn._lightning.host import unwrap
 from lightning_unlearn._namespaces import either
 from lightning_unlearn.errors import UnlearningError, check_count, first_few
 from lightning_unlearn.mechanisms.modes import evaluating
@@ -310,7 +311,7 @@ def _apply(module: nn.Module, inputs: Any, output: Output | None) -> Tensor:
 
 def _zeros_for(module: LightningModule, values: Any) -> Any:
     def zeros(tensor: Tensor) -> Tensor:
-        dtype = module.dtype if tensor.is_floating_point() else tensor.dtype
+        dtype: Any = module.dtype if tensor.is_floating_point() else tensor.dtype
         return torch.zeros(tensor.shape, dtype=dtype, device=module.device)
 
     return apply_to_collection(values, Tensor, zeros)
@@ -340,7 +341,9 @@ def _ignore(*args: Any, **kwargs: Any) -> None:
 
 
 def _checked(member: object) -> LightningModule:
-    if not isinstance(member, either(LightningModule)):
+    kind: type[LightningModule] = either(LightningModule)
+    member = unwrap(member) if isinstance(getattr(member, "_orig_mod", None), kind) else member
+    if not isinstance(member, kind):
         raise ValueError(
             f"`factory` must return a LightningModule, but returned a {type(member).__name__}. Wrap a plain network: "
             "`lambda: UnlearnableModule(Network())`."

@@ -20,7 +20,7 @@ from lightning_unlearn.methods.sharded.inventory import NOTHING, Entry, attribut
 from lightning_unlearn.methods.sharded.members import Members, Start, checksums_of, not_finite
 from lightning_unlearn.methods.sharded.origin import Origin, copy_of
 from lightning_unlearn.methods.sharded.platforms import Platform
-from lightning_unlearn.methods.sharded.stages import Stage, Stages
+from lightning_unlearn.methods.sharded.stages import Stage, Stages, delete
 from lightning_unlearn.methods.sharded.sums import Sum, changes_of
 from lightning_unlearn.methods.sharded.user_code import names_from
 from lightning_unlearn.store.checkpoints import STAMP
@@ -119,7 +119,7 @@ class InPlace(Members):
         return self.run.ranks.on_zero(lambda: self._settle(lasts))
 
     def unsettle(self) -> None:
-        self.run.ranks.on_zero(lambda: [path.unlink() for path in self._stored_sums()])
+        self.run.ranks.on_zero(lambda: delete(self._stored_sums()))
 
     def combine(self, lasts: dict[int, Stage], holders: dict[int, int]) -> None:
         ranks = self.run.ranks

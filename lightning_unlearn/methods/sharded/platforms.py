@@ -61,6 +61,11 @@ def caveats(platforms: list[Platform]) -> list[str]:
             "Some stages ran on kernels that are not deterministic, so a fresh fit matches this model in "
             "distribution, not bit for bit. `Trainer(deterministic=True)` selects deterministic ones."
         )
+    if any(platform.get("compiled") for platform in platforms):
+        sentences.append(
+            "Some stages ran under `torch.compile`, which picks its kernels by the shapes that the process has met, so "
+            "a fresh fit matches this model in distribution, not bit for bit."
+        )
     if not all(platform["batches_repeat"] for platform in platforms):
         sentences.append(
             "The data set gives different batches under the same seed, so a fresh fit does not match this model "

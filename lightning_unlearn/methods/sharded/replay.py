@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from lightning_unlearn._lightning.compiling import is_compiled
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.methods.sharded.batches import Reader, reads_repeatably
 from lightning_unlearn.methods.sharded.members import not_finite
 from lightning_unlearn.methods.sharded.placement import Layout
 from lightning_unlearn.methods.sharded.platforms import Platform, caveats, platform_of
 from lightning_unlearn.methods.sharded.recipe import Budget, Recipe, Schedule
-from lightning_unlearn.methods.sharded.stages import Snapshot, Stage, Stages
+from lightning_unlearn.methods.sharded.stages import Snapshot, Stage, Stages, delete
 from lightning_unlearn.methods.sharded.survey import Finding, Survey
 from lightning_unlearn.methods.sharded.trainer import StageTrainer, kernels_repeat, repeatable_kernels
 from lightning_unlearn.store.state import digest
@@ -107,7 +108,7 @@ class Replay:
 
     def delete_unused(self) -> None:
         """Delete them."""
-        _delete(self.unused())
+        delete(self.unused())
 
     def _chain(self, shard: int, pacing: Pacing) -> list[Stage]:
         schedules = pacing(self.recipe.budget, self._layout.counts(shard), self.members.shards)
@@ -157,7 +158,7 @@ class Replay:
                     f"{members.name} trains {len(stale)} stored stages again, because {causes}.", stacklevel=1
                 )
             members.unsettle()
-            ranks.on_zero(lambda: _delete(stale))
+            ranks.on_zero(lambda: delete(stale))
 
     def _in_turns(self, owners: dict[int, int], work: Callable[[int], None]) -> None:
         """Have each rank do the work for the shards that it owns."""
@@ -194,6 +195,7 @@ class Replay:
                 # A worker has one thread, so a transform may round differently there.
                 "workers": rows.source.num_workers > 0 and torch.get_num_threads() > 1,
                 "batches_repeat": reads_repeatably(rows),
+                "compiled": any(map(is_compiled, self._run.model.modules())),
             }
         began = time.perf_counter()
         weights, carried, written = self._trainer.train(stage, rows, schedule, before, log)
@@ -258,8 +260,3 @@ def usable_threads(threads: int) -> int:
     """As many as are safe: OpenMP hangs if a forked rank starts threads that its parent had running."""
     forked = type(multiprocessing.current_process()).__name__ == "ForkProcess"
     return min(threads, torch.get_num_threads()) if forked else threads
-
-
-def _delete(paths: list[Path]) -> None:
-    for path in paths:
-        path.unlink()

@@ -106,6 +106,12 @@ class Stages:
         return sorted(path for path in self.folder.glob("shard-*/*") if path not in kept)
 
 
+def delete(paths: list[Path]) -> None:
+    """Remove some files."""
+    for path in paths:
+        path.unlink()
+
+
 def _snapshot(content: dict[str, Any]) -> Snapshot:
     snapshot = Snapshot(**content["snapshot"])
     if snapshot.start is None:
