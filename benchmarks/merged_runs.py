@@ -3,16 +3,26 @@
 import json
 import math
 import shutil
+import tempfile
 import time
+from contextlib import contextmanager, nullcontext
 from dataclasses import astuple, dataclass
 from functools import cached_property
+from pathlib import Path
+from unittest import mock
 
 import lightning as L
+import numpy as np
 import torch
+from transformers import AutoTokenizer
 
 from benchmarks.merged_tasks import PEOPLE, Data
 from lightning_unlearn import MergedShards
+from lightning_unlearn.audit import audit_exposure
+from lightning_unlearn.data.ids import as_ids
+from lightning_unlearn.methods.sharded.placement import Layout, place
 
+FLAGS = {"precision": "bf16-mixed", "gradient_clip_val": 1.0, "accelerator": "cpu"}
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
@@ -26,9 +36,12 @@ class Setting:
     shards: int = 0
     slices: int = 0
     people: int = PEOPLE
+    head: int = 1
+    mixed: bool = False
 
     def __str__(self):
-        return "rate {}, batch {}, epochs {}, shards {}, slices {}, people {}".format(*astuple(self))
+        text = "rate {}, batch {}, epochs {}, shards {}, slices {}, people {}".format(*astuple(self))
+        return text + f", head {self.head}" * (self.head != 1) + ", mixed" * self.mixed
 
 
 def timed(work):
@@ -40,6 +53,11 @@ def timed(work):
 
 def trainable(model):
     return {name: tensor.detach().clone() for name, tensor in model.named_parameters() if tensor.requires_grad}
+
+
+def last_stages(lineage):
+    paths = [max(shard.glob("*.pt")) for shard in sorted(lineage.glob("state/shard-*"))]
+    return [torch.load(path)["snapshot"]["weights"] for path in paths]
 
 
 class Runs:
@@ -60,15 +78,17 @@ class Runs:
             print(f"{label}: {self.results[label]}", flush=True)
         return self.results[label]
 
-    def model(self, rate=0.0):
+    def model(self, rate=0.0, head=1):
         L.seed_everything(0, verbose=False)
-        return self.task(rate).eval()  # dropout costs time, and a few passes do not overfit
+        return self.task(rate, head).eval()  # dropout costs time, and a few passes do not overfit
 
     def trainer(self, setting, dirpath=None, scale=1.0):
         options = {"shards": setting.shards, "slices": setting.slices, "scale": scale, "dirpath": dirpath}
         callbacks = [MergedShards(ids="person", **options)] if setting.shards else []
-        flags = {"precision": "bf16-mixed", "gradient_clip_val": 1.0, "accelerator": "cpu"}
-        return L.Trainer(max_epochs=setting.epochs, callbacks=callbacks, **flags, **QUIET)
+        return L.Trainer(max_epochs=setting.epochs, callbacks=callbacks, **FLAGS, **QUIET)
+
+    def loader(self, setting):
+        return self.data.loader(setting.batch_size, setting.people, setting.mixed)
 
     def lineage(self, setting):
         return self.folder / str(setting)
@@ -77,13 +97,11 @@ class Runs:
         """Of its `fit`. It leaves the trained tensors of each shard, or of the baseline, in a file."""
 
         def fit():
-            model, lineage = self.model(setting.rate), self.lineage(setting)
+            model, lineage = self.model(setting.rate, setting.head), self.lineage(setting)
             shutil.rmtree(lineage, ignore_errors=True)
-            trainer, loader = self.trainer(setting, lineage), self.data.loader(setting.batch_size, setting.people)
+            trainer, loader = self.trainer(setting, lineage), self.loader(setting)
             seconds = timed(lambda: trainer.fit(model, loader))
-            lasts = [max(shard.glob("*.pt")) for shard in sorted(lineage.glob("state/shard-*"))]
-            members = [torch.load(path)["snapshot"]["weights"] for path in lasts] or [trainable(model)]
-            torch.save(members, f"{lineage}.pt")
+            torch.save(last_stages(lineage) or [trainable(model)], f"{lineage}.pt")
             return seconds
 
         return self.kept(f"{setting}: seconds", fit)
@@ -97,24 +115,118 @@ class Runs:
 
     def merged(self, setting, split, scale=1.0):
         """The score of the baseline, or of the merged shards at any scale."""
-
-        def measure():
-            members, start = self.members(setting), self._start
-            means = {name: torch.stack([member[name] for member in members]).mean(0) for name in start}
-            return self.score({name: start[name] + scale * (means[name] - start[name]) for name in start}, split)
-
-        return self.kept(f"{setting}: {split} at scale {scale}", measure)
+        label = f"{setting}: {split} at scale {scale}"
+        return self.kept(label, lambda: self.score(self._mean(self.members(setting), scale), split))
 
     def apart(self, setting, split):
         """The scores of the same shards as SISA's ensemble, and of one alone, as the mean over all."""
+        return self.kept(f"{setting}: {split} apart", lambda: self._apart(self.members(setting), split))
+
+    def requests(self, setting, scale, count):
+        """Whole `unlearn` calls, one after another, for `count` people who come evenly from the shards and slices."""
 
         def measure():
-            each = torch.stack([self._log_probabilities(member, split) for member in self.members(setting)])
-            alone = [self.data.score(one, split) for one in each]
-            ensemble = self.data.score(each.logsumexp(0) - math.log(len(each)), split)
-            return {"ensemble": ensemble, "alone": sum(alone) / len(alone), "best alone": min(alone)}
+            with self._serving(setting, scale) as (forget, people, _):
+                shards, slices = place(as_ids(people), setting.shards, setting.slices, 0)
+                parts = ((2 * np.arange(count) + 1) * setting.slices) // (2 * count)
+                cells = [(shards == number % setting.shards) & (slices == part) for number, part in enumerate(parts)]
+                return [forget([people[cell.argmax()]]) for cell in cells]
 
-        return self.kept(f"{setting}: {split} apart", measure)
+        return self.kept(f"{setting}: {count} requests", measure)
+
+    def request_for(self, setting, scale, size, split):
+        """One call for `size` people, picked at random, with the scores that it leaves."""
+
+        def measure():
+            with self._serving(setting, scale) as (forget, people, lineage):
+                cost = forget(np.random.default_rng(size).choice(people, size, replace=False).tolist())
+                members = last_stages(lineage)
+            return cost | self._apart(members, split) | {"merged": self.score(self._mean(members, scale), split)}
+
+        return self.kept(f"{setting}: request for {size}", measure)
+
+    def disk(self, setting):
+        """The megabytes of each kind of file in the folder after `fit`, beside those of the model's tensors."""
+
+        def measure():
+            self.seconds(setting)
+            patterns = {"base": "frozen-*", "stages": "state/shard-*/*", "start and sum": "state/*.pt", "all": "**/*.*"}
+            files = {
+                kind: [p for p in self.lineage(setting).glob(text) if p.is_file()] for kind, text in patterns.items()
+            }
+            sizes = {kind: sum(path.stat().st_size for path in paths) for kind, paths in files.items()}
+            sizes["model"] = sum(tensor.nbytes for tensor in self._scorer.parameters())
+            sizes["adapter"] = sum(tensor.nbytes for tensor in self._start.values())
+            return {kind: size / 1e6 for kind, size in sizes.items()}
+
+        return self.kept(f"{setting}: disk", measure)
+
+    def latency(self, baseline, setting):
+        """The seconds to score a few rows, as the least of five turns."""
+
+        def measure():
+            members, batch = self.members(setting), self.task.collate(self.data.held_out["test"][-8:])
+            sides = {"baseline": self.members(baseline), "merged": [self._mean(members, 1.0)], "ensemble": members}
+
+            def seconds(state):
+                self._scorer.load_state_dict(state, strict=False)
+                with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+                    return timed(lambda: self._scorer(batch))
+
+            turns = [{side: sum(map(seconds, states)) for side, states in sides.items()} for _ in range(5)]
+            return {side: min(turn[side] for turn in turns) for side in sides}
+
+        return self.kept(f"{setting}: latency", measure)
+
+    def exposure(self, rate, skipping):
+        """The language model's audit, on 8 people. With `skipping`, a request takes its shard for unchanged."""
+
+        def losses(model, batch):
+            rows = (batch["position_ids"][0] == 0).cumsum(0) - 1
+            return -torch.zeros(rows[-1] + 1).index_add(0, rows, model.log_probabilities(batch))
+
+        def measure():
+            tokenizer = AutoTokenizer.from_pretrained(self.task.pretrained)
+            with mock.patch.object(Layout, "digest", lambda *_: "") if skipping else nullcontext():
+                report = audit_exposure(
+                    MergedShards(shards=2, slices=1, ids="person"),
+                    lambda: self.task(rate, 1).eval(),
+                    self.data.loader(16, people=8),
+                    lambda text: (tokenizer(text)["input_ids"], 0),
+                    trainer={"max_epochs": 1, **FLAGS},
+                    candidates=16,
+                    copies=(16, 64),
+                    loss=losses,
+                    seed=0,
+                )
+            return str(report)
+
+        return self.kept(f"exposure{', skipping' * skipping}", measure)
+
+    @contextmanager
+    def _serving(self, setting, scale):
+        self.seconds(setting)
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            lineage = shutil.copytree(self.lineage(setting), Path(scratch, "lineage"))
+            model, loader = self.model(setting.rate, setting.head), self.loader(setting)
+            trainer = self.trainer(setting, lineage, scale)
+            trainer.fit(model, loader)  # it finds every stage, and merges them at this scale
+
+            def forget(people):
+                seconds = timed(lambda: trainer.unlearn(people))
+                return trainer.callbacks[0].cost | {"seconds": seconds}
+
+            yield forget, sorted(set(loader.dataset.person)), lineage
+
+    def _mean(self, members, scale):
+        means = {name: torch.stack([member[name] for member in members]).mean(0) for name in self._start}
+        return {name: start + scale * (means[name] - start) for name, start in self._start.items()}
+
+    def _apart(self, members, split):
+        each = torch.stack([self._log_probabilities(member, split) for member in members])
+        alone = [self.data.score(one, split) for one in each]
+        ensemble = self.data.score(each.logsumexp(0) - math.log(len(each)), split)
+        return {"ensemble": ensemble, "alone": sum(alone) / len(alone), "best alone": min(alone)}
 
     def score(self, state, split):
         return self.data.score(self._log_probabilities(state, split), split)

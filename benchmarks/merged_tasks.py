@@ -30,10 +30,16 @@ class Glosses(Dataset):
 
 
 class Adapted(L.LightningModule):
-    """A bfloat16 base under a float32 LoRA of rank 8, trained by AdamW on a linear schedule."""
+    """A bfloat16 base under a float32 LoRA of rank 8, trained by AdamW on a linear schedule.
+
+    A new head learns at `head` times the adapter's `rate`.
+    """
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], self.hparams.rate)
+        trainable = {name: tensor for name, tensor in self.named_parameters() if tensor.requires_grad}
+        adapter, head = ([t for name, t in trainable.items() if ("lora_" in name) == lora] for lora in (True, False))
+        groups = [{"params": adapter}, {"params": head, "lr": self.hparams.rate * self.hparams.head}]
+        optimizer = torch.optim.AdamW(groups, self.hparams.rate)
         steps = self.trainer.estimated_stepping_batches
         schedule = get_linear_schedule_with_warmup(optimizer, steps // 20, steps)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
@@ -47,7 +53,7 @@ class Writer(Adapted):
 
     name, pretrained, held_out = "language model", "distilgpt2", {"validation": 384, "test": 768}
 
-    def __init__(self, rate):
+    def __init__(self, rate, head):
         super().__init__()
         self.save_hyperparameters()
         # The same functions as by default, on kernels that are quicker on a CPU.
@@ -81,9 +87,9 @@ class Classifier(Adapted):
     """MiniLM under a new linear head, scored by its error, in percent, on the lexicographers' 26 classes."""
 
     name, pretrained = "classifier", "sentence-transformers/all-MiniLM-L6-v2"
-    held_out = {"validation": 2000, "test": 4000}  # noqa: RUF012
+    held_out = {"validation": 2000, "test": 2000}  # noqa: RUF012
 
-    def __init__(self, rate):
+    def __init__(self, rate, head):
         super().__init__()
         self.save_hyperparameters()
         options = {"dtype": torch.bfloat16, "attn_implementation": "eager", "add_pooling_layer": False}
@@ -131,9 +137,11 @@ class Data:
             for name, rows in picked.items()
         }
 
-    def loader(self, batch_size, people=PEOPLE):
+    def loader(self, batch_size, people=PEOPLE, mixed=False):
+        """With `mixed`, the same rows are dealt to the people at random."""
         rows = self._train[:people].ravel()
-        glosses = Glosses([self._rows[row] for row in rows], [f"person-{row // GROUP}" for row in rows])
+        owners = np.random.default_rng(0).permutation(rows) if mixed else rows
+        glosses = Glosses([self._rows[row] for row in rows], [f"person-{row // GROUP}" for row in owners])
         return DataLoader(glosses, batch_size, shuffle=True, collate_fn=self.task.collate)
 
     @torch.no_grad()
