@@ -53,7 +53,7 @@ def certify(
             load_clean(run)
             run.before = Digests.of(model)
         ranks.agree(run.before.model, "The ranks hold different models, so no certificate is issued.")
-        waiting = ranks.on_zero(lambda: still_open(tickets.flagged(folder), history))
+        waiting = ranks.on_zero(lambda: still_open(tickets.unmarked(folder), history))
         certificate = ranks.on_zero(lambda: _issue(run, behind, len(waiting)))
     if waiting:
         rank_zero_warn(open_notice(waiting))

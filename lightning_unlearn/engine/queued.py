@@ -20,14 +20,14 @@ from lightning_unlearn.records.tickets import Ticket
 
 def open_tickets(run: Run) -> list[Ticket]:
     """As rank 0 sees them, on every rank."""
-    return run.ranks.on_zero(lambda: still_open(tickets.flagged(run.lineage.folder), run.history))
+    return run.ranks.on_zero(lambda: still_open(tickets.unmarked(run.lineage.folder), run.history))
 
 
 def close_tickets(run: Run) -> None:
     """After a commit. Rank 0 calls this, and the next commit makes up for a kill."""
     with suppress(UnlearningError):  # the request is done, whatever has been queued meanwhile
-        flagged = tickets.flagged(run.lineage.folder)
-        tickets.unflag(run.lineage.folder, set(flagged) - set(still_open(flagged, run.history)))
+        unmarked = tickets.unmarked(run.lineage.folder)
+        tickets.mark_served(run.lineage.folder, set(unmarked) - set(still_open(unmarked, run.history)))
 
 
 def barred_ids(run: Run, algorithm: Algorithm) -> Ids:

@@ -45,7 +45,7 @@ class RequestQueue:
 
     def open(self) -> list[Ticket]:
         """The tickets that have not been served, oldest first."""
-        if not (every := tickets.flagged(self.folder)):
+        if not (every := tickets.unmarked(self.folder)):
             return []
         from lightning_unlearn.records.lineage import Lineage
         from lightning_unlearn.records.standing import still_open
@@ -60,7 +60,7 @@ class RequestQueue:
 
         if (history := Lineage(self.folder).read()) is None:
             return False
-        waiting = still_open(tickets.flagged(self.folder), history)
+        waiting = still_open(tickets.unmarked(self.folder), history)
         if len(history.pending) or not history.facts.swept:  # an interrupted run, which holds up every `fit`
             return True
         return bool(waiting) and (

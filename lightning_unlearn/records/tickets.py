@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import secrets
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -14,7 +13,7 @@ from typing import Any, Self
 from uuid import UUID
 
 from lightning_unlearn.errors import UnlearningError
-from lightning_unlearn.records.files import MAX_ID_BYTES, now, sync_folder, write_once
+from lightning_unlearn.records.files import MAX_ID_BYTES, now, write_once
 
 FORMAT_VERSION = 1
 
@@ -55,10 +54,8 @@ def store(folder: Path, ticket: Ticket) -> Ticket:
     """Put a ticket on disk, and return it, or else the one that has its request id already."""
     fields = {"format_version": FORMAT_VERSION, **asdict(ticket)}
     try:
-        path, flag = ticket.path(folder), _flag(folder, ticket)
-        flag.parent.mkdir(parents=True, exist_ok=True)
-        os.close(os.open(flag, os.O_CREAT | os.O_RDONLY, 0o666))  # first, so that no ticket is ever without one
-        sync_folder(flag.parent)
+        if not (path := ticket.path(folder)).exists():
+            _mark(folder, ticket).unlink(missing_ok=True)  # of a deleted ticket with the same request id
         write_once(path, json.dumps(fields | {"checksum": _checksum(fields)}).encode())
     except OSError as error:
         raise UnlearningError(f"The request was NOT queued. Cannot write in {folder}: {error.strerror}.") from error
@@ -72,24 +69,29 @@ def find(folder: Path, request_id: str) -> Ticket | None:
 
 def stored(folder: Path) -> list[Ticket]:
     """Every ticket of a lineage, oldest first."""
-    return _read_all(path for path in _listing(folder / "queue") if path.suffix == ".json" and path.name[0] != ".")
+    return _read_all(_paths(folder))
 
 
-def flagged(folder: Path) -> list[Ticket]:
-    """Those that may be open, so that a request's cost does not grow with the ones that were served."""
-    paths = (folder / "queue" / f"{flag.name}.json" for flag in _listing(folder / "queue" / "open"))
-    return _read_all(filter(Path.exists, paths))
+def unmarked(folder: Path) -> list[Ticket]:
+    """Those that may be open, so that a request does not read the ones that were served."""
+    marks = {mark.name for mark in _listing(folder / "queue" / "served")}
+    return _read_all(path for path in _paths(folder) if path.stem not in marks)
 
 
-def unflag(folder: Path, served: Iterable[Ticket]) -> None:
-    """Spare later requests the reading of these."""
+def mark_served(folder: Path, served: Iterable[Ticket]) -> None:
+    """Spare later requests the reading of these. A mark that is lost costs only that."""
     for ticket in served:
         with suppress(OSError):
-            _flag(folder, ticket).unlink()
+            _mark(folder, ticket).parent.mkdir(exist_ok=True)
+            _mark(folder, ticket).touch()
 
 
-def _flag(folder: Path, ticket: Ticket) -> Path:
-    return folder / "queue" / "open" / ticket.path(folder).stem
+def _mark(folder: Path, ticket: Ticket) -> Path:
+    return folder / "queue" / "served" / ticket.path(folder).stem
+
+
+def _paths(folder: Path) -> list[Path]:
+    return [path for path in _listing(folder / "queue") if path.suffix == ".json" and path.name[0] != "."]
 
 
 def _listing(folder: Path) -> list[Path]:

@@ -253,6 +253,6 @@ def _not_covered(model: nn.Module, certificate: Certificate) -> list[str]:
         )
     if len(history.pending):
         sentences.append("A request is recorded and still open, so this model carries its rows. Finish it first.")
-    if waiting := still_open(tickets.flagged(lineage.folder), history):
+    if waiting := still_open(tickets.unmarked(lineage.folder), history):
         sentences.append(open_notice(waiting))
     return sentences

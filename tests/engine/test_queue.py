@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 import lightning_unlearn as lu
 from lightning_unlearn import RequestQueue, UnlearningError
-from lightning_unlearn.records import files
+from lightning_unlearn.records import files, tickets
 from lightning_unlearn.records.ledger import Ledger
 from lightning_unlearn.records.lineage import Lineage
 from tests.contract.cases import CASES
@@ -41,7 +41,7 @@ def test_one_run_serves_every_ticket_once():
         certificate = trainer.unlearn([])
     assert (certificate.num_forgotten, certificate.request_id, queue.open()) == (3, None, [])
     assert entries() == [("A", 2, "done", 1), ("B", 1, "done", 1), ("D", 1, "unmatched", None)]
-    assert not any(Path("lineage/queue/open").iterdir())
+    assert not tickets.unmarked(Path("lineage"))
     _, fresh = fitted(lu.Ridge(ids="names"), CASES["Ridge"].model(), loader(People(set(range(48)) - {1, 2, 3})))
     assert same_bits(model, fresh)
 
@@ -244,3 +244,15 @@ def test_a_known_id_with_padding_is_refused_and_not_served_as_a_stranger():
         assert trainer.unlearn([]).num_forgotten == 3
     with pytest.raises(UnlearningError, match="Cannot read"):
         RequestQueue("x" * 300)
+
+
+def test_a_backup_without_empty_files_loses_and_repeats_no_ticket():
+    trainer, _, queue = start()
+    queue.add(["p1"], request_id="A")
+    trainer.unlearn([])
+    queue.add(["p2"], request_id="B")
+    for path, content in files_in("lineage/queue").items():
+        if not content:
+            path.unlink()
+    trainer.unlearn([])
+    assert entries() == [("A", 1, "done", 1), ("B", 1, "done", 2)]
