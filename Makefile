@@ -5,7 +5,7 @@ DATA ?= $(firstword $(wildcard /usr/share/datasets/fashion-mnist) data)
 # The lowest releases that pyproject.toml allows, of the libraries whose insides we rely on.
 OLDEST := $(shell sed -nE 's/^ +"(lightning|pytorch-lightning|opacus)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
 
-.PHONY: demo test oldest gpu-check lint mutants bench
+.PHONY: demo test oldest gpu-check lint docs mutants bench
 .DEFAULT_GOAL := demo
 
 .venv/installed: pyproject.toml Makefile
@@ -40,6 +40,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/mkdocs build
 
 mutants: .venv/installed
 	$(BIN)/python -m tools.mutants $(MUTANTS)

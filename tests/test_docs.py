@@ -1,6 +1,10 @@
-"""The manual's code runs, and its links lead somewhere."""
+"""The manual's code runs, and it leaves nothing out. `make docs` checks its links."""
 
 import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -9,17 +13,16 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from tests.support import ROOT, Net
+import lightning_unlearn
+from lightning_unlearn import cli, verify_export
+from tests.support import ROOT, Net, flip, in_child, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
+PAGES = sorted((ROOT / "docs").glob("*.md"))
 
 
 def code_of(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
-
-
-def prose_of(page):
-    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
 
 
 class Digits(Net):
@@ -35,8 +38,6 @@ def what_a_reader_has():
     return {
         **{"L": L, "torch": torch, "model": Digits(), "make_model": Digits, "train_set": train_set},
         "train_loader": DataLoader(train_set, 64, shuffle=True),
-        "backbone": nn.Sequential(*(nn.Sequential(nn.Conv2d(3, 3, 3, 2, 1), nn.ReLU()) for _ in range(4))),
-        "image_loader": DataLoader(TensorDataset(torch.rand(500, 3, 64, 64), labels[:500]), 250),
         "val_loader": DataLoader(TensorDataset(pixels[1200:], labels[1200:]), 200),
         "forget_loader": DataLoader(Subset(train_set, range(10))),
     }
@@ -51,15 +52,37 @@ def test_the_code_of_a_page_runs_in_order(page):
         names["certificate"].verify()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_a_file_and_a_heading(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page)):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", prose_of(path), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-") for text in headings], anchor
+def test_the_readme_runs_as_pasted():
+    assert "Ridge certificate: exact" in python("-c", "\n".join(code_of(README)))
+
+
+def exit_status(command):
+    """Our own commands run in a fork, which saves importing torch for each."""
+    program, *words = shlex.split(command)
+    if program == "lightning-unlearn":
+        return in_child(lambda: sys.exit(cli.main(words)))
+    return subprocess.run([program, *words]).returncode
+
+
+def test_the_tutorial_ends_in_a_verified_release():
+    text = TUTORIAL.read_text("utf-8")
+    for name, content in re.findall(r'^```\w+ title="(.*?)"\n(.*?)^```', text, re.MULTILINE | re.DOTALL):
+        Path(name).write_text(content, "utf-8")
+    commands = re.findall(r"^\$ (.*)", text, re.MULTILINE)
+    for command in commands:
+        assert exit_status(command) == 0, command
+
+    certificate = verify_export("release", public_key="key.pub")
+    assert (certificate.kind, certificate.request_id, certificate.num_forgotten) == ("exact", "T-12", 10)
+    assert not certificate.leftovers
+    flip("release/model.safetensors", 1000, 1)
+    assert exit_status(commands[-1]) == 1
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose_of(PAGES[0])] == []
+    assert [page.name for page in PAGES if f"(docs/{page.name})" not in README.read_text("utf-8")] == []
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"^::: lightning_unlearn\.(\w+)$", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
+    assert set(lightning_unlearn.__all__) <= set(listed)

@@ -32,10 +32,11 @@ class RenyiAccountant:
     It reports the Rényi curve αμ²/2, but takes ε from the Gaussian pair itself, which is exact where converting
     the curve is not.
 
-    >>> from lightning_unlearn.accounting import GradientClipping
-    >>> accountant = RenyiAccountant(GradientClipping(model_clip=1.0, grad_clip=10.0, lr=1e-3))
-    >>> round(accountant.noise_scale(epsilon=1.0, delta=1e-5, steps=100), 4)
-    1.4923
+    Examples:
+        >>> from lightning_unlearn.accounting import GradientClipping
+        >>> accountant = RenyiAccountant(GradientClipping(model_clip=1.0, grad_clip=10.0, lr=1e-3))
+        >>> round(accountant.noise_scale(epsilon=1.0, delta=1e-5, steps=100), 4)
+        1.4923
     """
 
     mechanism: Mechanism

@@ -1,7 +1,7 @@
 """What the linear heads would cost.
 
 Their work is unlike a network's, so arithmetic alone is a poor guide. Each kind of it counts at the speed that the
-benchmarks show, and only the ratios of these speeds matter. docs/plan.md compares the result with them.
+benchmarks show, and only the ratios of these speeds matter. The tests compare the result with them.
 """
 
 from dataclasses import replace

@@ -34,8 +34,9 @@ class SampledGaussian:
         sample_rate: q, each row's chance to be in a step.
         stretches: (steps, rows) for each part of the run, where `rows` counts the forgotten rows eligible in it.
 
-    >>> round(SampledGaussian(0.01, [(2000, 1)]).epsilon(delta=1e-5, noise_multiplier=2.0), 2)
-    0.9
+    Examples:
+        >>> round(SampledGaussian(0.01, [(2000, 1)]).epsilon(delta=1e-5, noise_multiplier=2.0), 2)
+        0.9
     """
 
     sample_rate: float

@@ -15,8 +15,9 @@ def one_run_bound(guesses: int, correct: int, *, alpha: float = 0.05, delta: flo
 
     The certificate's reference never saw the rows that the coins picked, so against it every guess is a coin toss.
 
-    >>> round(one_run_bound(100, 75, delta=1e-5), 3)
-    12.086
+    Examples:
+        >>> round(one_run_bound(100, 75, delta=1e-5), 3)
+        12.086
     """
     _check(alpha, delta, "guesses", guesses, correct=correct)
     if alpha <= delta:
@@ -43,8 +44,9 @@ def many_run_bound(
         decoy: The other side is not the reference, but the method itself forgetting as many other rows. Each side is
             then within (ε, δ) of one reference, so 1 − FN ≤ e^ε (e^ε FP + δ) + δ, which about halves the bound.
 
-    >>> round(many_run_bound(100, 5, 30, delta=1e-5), 3)
-    1.671
+    Examples:
+        >>> round(many_run_bound(100, 5, 30, delta=1e-5), 3)
+        1.671
     """
     _check(alpha, delta, "runs", runs, false_positives=false_positives, false_negatives=false_negatives)
     limits = [
@@ -63,8 +65,9 @@ def matching_bound(sets: int, guesses: int, correct: int, *, alpha: float, delta
 
     Whichever set it was, the release is within (ε, δ) of one reference, so a guess is right with p ≤ e^ε/m + δ.
 
-    >>> round(matching_bound(8, 5, 5, alpha=0.005, delta=1e-5), 3)
-    1.02
+    Examples:
+        >>> round(matching_bound(8, 5, 5, alpha=0.005, delta=1e-5), 3)
+        1.02
     """
     _check(alpha, delta, "guesses", guesses, correct=correct)
     least = float(special.betaincinv(correct, guesses - correct + 1, alpha)) if correct else 0.0
@@ -76,8 +79,9 @@ def rank_bound(ranks: Sequence[int], candidates: int, *, alpha: float, delta: fl
 
     The reference never saw which were planted, so against it each rank is uniform, and ln(n/r) below an exponential.
 
-    >>> round(rank_bound([1, 1, 2, 1], 64, alpha=0.05), 3)
-    6.238
+    Examples:
+        >>> round(rank_bound([1, 1, 2, 1], 64, alpha=0.05), 3)
+        6.238
     """
     _check(alpha, delta, "candidates", candidates, rank=max(ranks))
     total, terms = float(np.log(candidates / np.array(ranks)).sum()), np.arange(len(ranks))

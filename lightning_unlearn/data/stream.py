@@ -32,8 +32,9 @@ class Stream(IterableDataset[Any]):
             out among workers and ranks, as it would without the wrapper.
         id: A sample's key or index, or a function of a sample. Ids are whole numbers or text, and may be shared.
 
-    >>> [sample["x"] for sample in Stream([{"user": "a", "x": 1}, {"user": "b", "x": 2}], id="user")]
-    [1, 2]
+    Examples:
+        >>> [sample["x"] for sample in Stream([{"user": "a", "x": 1}, {"user": "b", "x": 2}], id="user")]
+        [1, 2]
     """
 
     dataset: Any

@@ -9,16 +9,18 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Statement:
-    """What was forgotten, from which model, under which guarantee. It holds no ids and no noise key.
+    """What was forgotten, from which model, under which guarantee. It holds no ids, noise key or cost.
 
     Attributes:
+        versions: Of the libraries. `checkpoint_layout` is a digest of the names that its checkpoint must hold.
         kind: `exact`, `certified`, `conditional` (rests on something unproved or declared) or `empirical`.
         epsilon: With `delta`, how far the model can be told from the reference. 0 if exact, `None` if empirical.
         reference: The run that this model cannot be told from.
-        parameters: All that is needed to recompute ε, as run. `parameters["bound"]` names the formula.
+        parameters: All that is needed to recompute ε, as run. `parameters["bound"]` names the formula. One from
+            `certify` adds `descends_from` and `retained_at_deletion`.
         assumptions: What the user vouched for.
         num_forgotten: Rows, over all requests so far; so is `num_retained`.
-        request_digest: A digest of the ids, keyed from the ledger.
+        request_digest: HMAC-SHA-256 of the ids, keyed from the ledger.
         model_digest: A digest of every parameter and buffer.
         previous: The `digest` of the certificate before this one.
         leftovers: Known files that still carry the forgotten rows' influence, relative to the lineage's folder. A `*`

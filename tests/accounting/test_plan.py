@@ -3,7 +3,6 @@ import subprocess
 import sys
 from argparse import ArgumentParser
 from functools import partial
-from pathlib import Path
 
 import pytest
 
@@ -123,10 +122,7 @@ def predicted(method, options):
 
 @pytest.mark.parametrize(("page", "method", "options", "measured"), MEASURED)
 def test_costs_are_within_a_factor_of_two_of_the_benchmarks(page, method, options, measured):
-    ratio = predicted(method, options) / measured
-    assert 0.5 < ratio < 2
-    row = f"| [{page}]({page}.md) | `{method}` | `{options.replace(IMAGES, 'R')}` | {ratio:.2f} |"
-    assert row in (Path(__file__).parents[2] / "docs/plan.md").read_text(encoding="utf-8")
+    assert 0.5 < predicted(method, options) / measured < 2, f"docs/{page}.md"
 
 
 def test_text_says_what_a_method_cannot_do(capsys):

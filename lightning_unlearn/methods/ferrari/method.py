@@ -27,15 +27,19 @@ class Ferrari(UnlearningCallback):
     """Removes a feature, with one client's data alone. Its record is `empirical`: measured, and not guaranteed.
 
     It minimises the sensitivity E ‖f(x) − f(x + δ)‖₂ / ‖δ‖₂ to Gaussian noise δ on the feature, while it holds the
-    outputs to what the old model gave without the feature.
+    outputs to what the old model gave without the feature. A quarter of the rows, at most 256, is held out, to decide
+    when to stop and to give the record's `sensitivity_before` and `sensitivity_after`.
 
     Args:
         mask: True on the feature, and broadcast to one row of the inputs: (H, W) for a region, (C, 1, 1) for channels,
             (D,) for columns. Where the inputs are a mapping, `{name: mask}` for one of its entries.
-        baseline: The value that stands for the feature's absence, or one for each entry. By default it is chosen.
+        baseline: The value that stands for the feature's absence, or one for each entry. By default its mean over
+            the client's rows. For a classifier's image region, or if the mean gives every row one class, 0 and the
+            data's extremes are tried too, since the mean of a trigger is the trigger.
         target: The share of its first sensitivity at which the descent winds down.
         preserve: The weight of the term that keeps the other behaviour. 0 is the published objective.
         lr: Adam's, relative to the root mean square of each parameter tensor. 0 changes nothing, as a control.
+            The default was tuned on small networks, so start lower for a large one.
         max_steps: The most steps to take, each on `batch_size` rows.
         max_rows: The most rows to read. They are held in memory.
         noise: The range from which each δ's standard deviation is drawn, in the units of the inputs.

@@ -39,6 +39,15 @@ class Ridge(SummedHead):
         standardize: Give each feature mean 0 and variance 1, as a `StandardScaler` on the retained rows would. Up to
             1,024 features without `expansion` are taken as they are, at the cost of a head four times as wide; more
             are first scaled to rows of norm 1. It cannot be changed after `fit`.
+
+    Up to 100 classes and 268 MB of sums, weighted classes each keep their own XᵀX, as `RidgeClassifier` would have it.
+    Above that, the weighted XᵀX is taken as Σ w n μμᵀ over the classes' counts and means, plus the mean weight times
+    the rows' scatter around those. The two agree if all classes scatter alike, and the certificate's `class_scatter`
+    says `own` or `pooled`. Adding or dropping `class_weight` makes the next request sum the cache again.
+
+    With p = (score + 1)/2, `predict_proba` is in proportion to softplus(p/s)^γ. s is 0.4 of p's explained standard
+    deviation, and γ = 1 + 2t/(1 + t), where t is the explained over the unexplained variance, times the classes less
+    one. Under `class_weight` these are the probabilities of the reweighted classes.
     """
 
     regresses = multilabel = True

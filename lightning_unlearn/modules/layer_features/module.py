@@ -44,9 +44,10 @@ class LayerFeatures(nn.Module):
     Attributes:
         num_features: The features for one row.
 
-    >>> net = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 16, 3, stride=2), nn.ReLU())
-    >>> LayerFeatures(net, {"1": 4, "3": 1}, example=torch.zeros(1, 3, 32, 32)).num_features
-    144
+    Examples:
+        >>> net = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 16, 3, stride=2), nn.ReLU())
+        >>> LayerFeatures(net, {"1": 4, "3": 1}, example=torch.zeros(1, 3, 32, 32)).num_features
+        144
     """
 
     def __init__(
