@@ -10,11 +10,14 @@ import torch
 from lightning.pytorch import Callback
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset, Subset
+from torchmetrics import SumMetric
 
 from lightning_unlearn import Retrain, UnlearningCallback, UnlearningError
 from lightning_unlearn.engine.needs import Ability, Needs
 from lightning_unlearn.engine.run import Outcome
+from lightning_unlearn.records import tickets
 from lightning_unlearn.records.lineage import Lineage
+from lightning_unlearn.records.queue import RequestQueue
 from tests.support import Net, People, flip, loader, same_bits, trainer_for
 
 LINEAGE = Path("lineage")
@@ -29,7 +32,8 @@ class Stub(UnlearningCallback):
 
     def forget(self, run, plan):
         assert self.fails != "forget"
-        assert Lineage(LINEAGE).is_locked() and not run.lineage.scratch.exists() and not run.trainer.callback_metrics
+        assert Lineage(LINEAGE).is_locked() and not run.trainer.callback_metrics
+        assert not list(run.lineage.scratch.glob("*.ckpt"))
         self.removed.append(run.removed.astype(str).tolist())
         self.rows = None if run.rows is None else run.rows.ids.astype(str).tolist()
         self.validation = run.validation()
@@ -383,6 +387,37 @@ def test_adoption_warns_that_positions_count_in_a_wrapper():
         unlearn(Stub(ids=None), [1], Small(), train_dataloaders=loader(Wrapper()))
 
 
+def test_a_certificate_names_a_ticket_only_if_it_serves_nothing_else():
+    trainer, _ = fitted(Stub(), data=people(*range(8)))
+    for queued, forget, named in (([0], [], "T-0"), ([1, 2], [], None), ([3], ["p4"], None)):
+        for row in queued:
+            RequestQueue(LINEAGE).add([f"p{row}"], request_id=f"T-{row}")
+        certificate = trainer.unlearn(forget)
+        assert certificate.request_id == named and not tickets.unmarked(LINEAGE)
+    assert counts(certificate) == (5, 3)
+    with refused("used already"):
+        trainer.unlearn(["p5"], request_id="T-0")
+
+
+def test_ids_of_the_users_own_end_the_tracking_of_positions_for_good():
+    trainer, _ = fitted(method := Stub(ids=None))
+    certificate = trainer.unlearn(iter([1, "own"]), retain=[people(2), people(3)])
+    assert method.removed == [["1", "own"]] and assumes(certificate, "ids were not checked")
+    assert (history().facts.tracked, history().facts.scheme) == (False, None)
+
+
+def test_adoption_assumes_that_several_loaders_share_no_row_and_a_metric_keeps_nothing():
+    class Measuring(Stub):
+        def forget(self, run, plan):
+            run.model.total.update(5)
+            return super().forget(run, plan)
+
+    model = Small()
+    model.total = SumMetric()
+    certificate = unlearn(Measuring(ids=None), [1], model, train_dataloaders=[people(0, 1), people(2, 3)])
+    assert assumes(certificate, "no row is in two") and model.total.sum_value == 0
+
+
 def rank():
     return int(os.environ.get("LOCAL_RANK", 0))
 
@@ -422,3 +457,4 @@ def test_ranks_must_agree_on_the_request_the_rows_and_the_certified_weights():
         on_two_ranks(Counting(), ["p0"], retain=loader(OwnRow([2])))
     with refused("different weights"):
         on_two_ranks(Uneven(), ["p0"])
+    assert counts(on_two_ranks(Stub(), ["p0"], retain=loader(OwnRow([2])))) == (2, 2)

@@ -1,4 +1,4 @@
-"""A lineage's folder, written without a model: what it holds, what it deletes, and what a look at it finds."""
+"""A lineage's folder: what it holds, what it deletes, and what a look at it finds."""
 
 import os
 import shutil
@@ -16,47 +16,15 @@ from lightning_unlearn.records import ledger as ledger_module
 from lightning_unlearn.records import lineage as lineage_module
 from lightning_unlearn.records import tables
 from lightning_unlearn.records.chain import inspect
-from lightning_unlearn.records.contents import Withdrawn
 from lightning_unlearn.records.files import atomic_write
 from lightning_unlearn.records.history import Facts, History, Scheme
 from lightning_unlearn.records.lineage import Lineage
-from tests.fixtures.released import stored
-
-CERTIFICATE = Certificate.load(stored("ridge") / "certificates/0001.json")
-TRAINED = np.array([b"a", b"b", b"c", b"d"]), np.array([1, 2, 3, 70_000])
-
-
-def ids(*names):
-    return np.array(names, "S")
-
-
-def withdraw(lineage, *names, request_id=None, ignored=0):
-    lineage.ledger.record_requests([Withdrawn(ids(*names), request_id, ignored, "today")])
-
-
-def finish(lineage, trained=None, swept=True, **changes):
-    history = lineage.ledger.history()
-    links = {
-        "request_digest": history.digest_request(history.pending),
-        "previous": history.certificate and history.certificate.digest,
-    }
-    certificate, number = replace(CERTIFICATE, **links | changes), history.requests + 1
-    facts = {"checkpoint": lineage.checkpoint(number).name, "checkpoint_weights": f"clean {number}", "swept": swept}
-    lineage.ledger.commit(number, certificate, {"seconds": number}, trained, **facts)
-    certificate.save(lineage.certificate(number))
-    return certificate
+from tests.records.folders import CERTIFICATE, TRAINED, after_two_requests, finish, ids, withdraw
 
 
 @pytest.fixture
-def lineage(monkeypatch):
-    """Two finished requests."""
-    monkeypatch.setattr(os, "fsync", lambda file: None)
-    lineage = Lineage(Path("deep/lineage"))
-    lineage.ledger.create(History(Facts("Ridge", {}, scheme=Scheme(False, 4, {})), *TRAINED), ["start"])
-    for name in "ab":
-        withdraw(lineage, name)
-        finish(lineage)
-    return lineage
+def lineage():
+    return after_two_requests()
 
 
 def write(folder, *names):
@@ -105,7 +73,11 @@ def test_trained_ids_fill_whole_blocks_and_no_row_can_follow_them(monkeypatch, r
         ledger.history()
 
 
-def test_a_read_is_one_transaction_and_a_write_is_durable_and_overwrites(lineage):
+def test_a_read_is_one_transaction_and_a_write_is_durable_and_overwrites(lineage, monkeypatch):
+    monkeypatch.setattr(ledger_module, "sync_folder", (synced := []).append)
+    with lineage.ledger._writing() as written:
+        assert written.db.in_transaction
+    assert synced == [lineage.folder]
     with lineage.ledger._reading() as read:
         settings = [read.db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("synchronous", "secure_delete")]
         assert read.db.in_transaction and settings == [2, 1]
@@ -156,6 +128,8 @@ def test_a_ledger_that_lacks_a_request_is_refused(lineage):
         lineage.certificate(number).unlink()
     with pytest.raises(UnlearningError, match="missing beside"):
         lineage.read()
+    with pytest.raises(UnlearningError, match="it is missing"):
+        lineage.ledger.update()
 
 
 def test_a_copy_is_mended_unless_it_shows_another_request(lineage):
@@ -189,6 +163,25 @@ def test_a_certificate_that_does_not_fit_the_chain_is_found(lineage, change, pro
     finish(lineage, **change)
     (found,) = inspect(lineage).problems
     assert found.startswith("Certificate 3") and problem in found
+
+
+@pytest.mark.parametrize("change", [{}, {"num_forgotten": 2}, {"assumptions": ()}, {"parameters": {"bound": "exact"}}])
+def test_a_renewal_repeats_the_latest_requests_claim_and_is_no_request(lineage, change):
+    deletion = latest = lineage.read().certificate
+    parameters = {"descends_from": deletion.digest, "retained_at_deletion": deletion.num_retained}
+    for number, changed in ((3, {}), (4, change)):
+        renewal = replace(deletion, previous=latest.digest, request_digest=lineage.read().digest_request(ids()))
+        latest = replace(renewal, **changed)
+        lineage.ledger.renew(number, latest := replace(latest, parameters=latest.parameters | parameters))
+        latest.save(lineage.certificate(number))
+    history = lineage.read()
+    assert (history.requests, history.certificate, history.issued, history.latest) == (2, deletion, 4, latest)
+    assert [lineage.has_request_after(number) for number in (0, 1, 2, 4)] == [True, True, False, False]
+    assert ["not repeat" in problem for problem in lineage.ledger.contents().chain_problems()] == [True] * len(change)
+    lineage.ledger.record_fit(None)
+    assert [bool(issued.superseded) for issued in lineage.ledger.issued()] == [False, True, True, True]
+    lineage.certificate(5).write_text("{")
+    assert lineage.has_request_after(2)
 
 
 def test_a_damaged_ledger_says_what_it_has_lost(lineage):
