@@ -74,7 +74,7 @@ def why_underived(run: Run, loader: Any, rows: Rows | None) -> str | None:
         cause = "`ids=` does not name the rows of all the loaders, or a fit read rows without ids"
     return (
         f"The retained rows cannot be derived, because {cause}. Pass `retain=` to `unlearn`, a loader of the training "
-        "data without any row forgotten so far. A stream needs none if it is wrapped in `Stream`."
+        "data without any row forgotten so far. One loader over a `Stream` needs none."
     )
 
 
