@@ -2,7 +2,10 @@
 
 import copy
 import gzip
+import io
 import os
+import re
+import tarfile
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,6 +15,7 @@ from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.store.objects import fields_of, is_plain, reachable
 
 _READERS = ("group_by_keys", "tarfile_samples")  # the stages that make samples
+_LOCAL = re.compile(r"^(file:(//)?|pipe: *cat +)")  # WebDataset's other ways to name a file
 _END = bytes(1024)  # the two empty blocks that end an archive
 
 
@@ -40,21 +44,21 @@ def local_shards(dataset: Any) -> list[Path]:
         if isinstance(value, list | tuple) and value and isinstance(value[0], str | os.PathLike):
             parts = list(value)
         names.update(str(part) for part in parts if isinstance(part, str | os.PathLike))
-    paths = (Path(name.removeprefix("file://")) for name in sorted(names) if name.endswith((".tar", ".tar.gz", ".tgz")))
+    paths = (Path(_LOCAL.sub("", name)) for name in sorted(names) if name.endswith((".tar", ".tar.gz", ".tgz")))
     return [path for path in paths if os.path.isfile(path)]  # noqa: PTH113 - `is_file` fails on a long command
 
 
 def check_whole(path: Path) -> None:
     """Refuse a shard without its end, which `tarfile` misses if the cut is at or in a header. Gzip is read through."""
     try:
-        if path.suffix == ".tar":
-            with path.open("rb") as file:
-                file.seek(max(path.stat().st_size - len(_END), 0))
-                whole = file.read() == _END and file.tell() % 512 == 0
-        else:
-            with gzip.open(path) as archive:
-                whole = archive.seek(0, os.SEEK_END) > 0
-    except (EOFError, gzip.BadGzipFile, zlib.error):
+        with tarfile.open(path) as archive:
+            file: Any = archive.fileobj
+            size = file.seek(0, os.SEEK_END)
+            whole = size % 512 == 0
+            if isinstance(file, io.BufferedReader):  # a compressed one has failed by now, if it is cut
+                file.seek(max(size - len(_END), 0))
+                whole &= file.read() == _END
+    except (EOFError, tarfile.ReadError, gzip.BadGzipFile, zlib.error):
         whole = False
     if not whole:
-        raise UnlearningError(f"The shard {path} is truncated, or is not the tar file that its name says. Restore it.")
+        raise UnlearningError(f"The shard {path} is truncated, or is no tar file. Restore it.")

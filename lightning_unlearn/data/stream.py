@@ -1,17 +1,19 @@
 """Streams whose samples have ids, and loaders that leave the forgotten ones out."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from types import MethodType
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from lightning_unlearn.data.ids import as_ids, as_text
-from lightning_unlearn.data.rows import start_worker
-from lightning_unlearn.data.shards import without_keys
+from lightning_unlearn.data.ids import as_ids, as_text, is_table
+from lightning_unlearn.data.rows import dataset_of, start_worker
+from lightning_unlearn.data.shards import check_whole, local_shards, without_keys
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.records.idsets import NO_IDS, Ids, union
 from lightning_unlearn.store.objects import reachable
@@ -25,7 +27,8 @@ _READING: ContextVar[tuple[frozenset[str], list[str]] | None] = ContextVar("read
 class Stream(IterableDataset[Any]):
     """Names the samples of an iterable, so that `fit` records them and forgotten ones are dropped before batching.
 
-    Outside a `fit` or a request it yields every sample. Its length and other attributes are those of `dataset`.
+    Outside a `fit` or a request it yields every sample. Its length and other attributes are those of `dataset`, and
+    a method that gives a data set, as `shuffle` does, gives a `Stream` of that.
 
     Args:
         dataset: Single samples, such as a WebDataset pipeline or a streaming Hugging Face data set. It shares itself
@@ -50,7 +53,12 @@ class Stream(IterableDataset[Any]):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "dataset":
             raise AttributeError(name)
-        return getattr(self.dataset, name)
+        value = getattr(self.dataset, name)
+        return partial(self._chained, value) if isinstance(value, MethodType) else value
+
+    def _chained(self, method: MethodType, /, *args: Any, **options: Any) -> Any:
+        made = method(*args, **options)
+        return Stream(made, self.id) if isinstance(made, IterableDataset | type(self.dataset)) else made
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A hook or a `worker_init_fn` may set the data set's epoch or its share."""
@@ -66,7 +74,9 @@ class Stream(IterableDataset[Any]):
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        reading = _READING.get()
+        reading, worker = _READING.get(), get_worker_info()
+        if worker and worker.id and (isinstance(self.dataset, Sequence) or is_table(self.dataset)):
+            return iter(())  # it does not share itself out, so each worker would serve all of it
         return iter(self.dataset) if reading is None else self._kept(*reading)
 
     def _kept(self, forgotten: frozenset[str], met: list[str]) -> Iterator[Any]:
@@ -154,8 +164,14 @@ class StreamSource:
         keys = {repr(stream.id) for stream in self.streams if not callable(stream.id)}
         return keys.pop() if len(keys) == 1 else None
 
+    def shards(self) -> list[Path]:
+        """Its tar files on this machine."""
+        return local_shards([stream.dataset for stream in self.streams])
+
     def ids(self) -> Ids:
         """The distinct ids of one reading, in this process."""
+        for path in self.shards():
+            check_whole(path)
         return union([as_ids(name for names, _ in NamedSamples(self.loader.dataset, NO_IDS) for name in names)])
 
     def reading(self, dataset: "NamedSamples", collate: Callable[[Any], Any]) -> DataLoader[Any]:
@@ -163,6 +179,19 @@ class StreamSource:
         twin = copy.copy(self.loader)
         vars(twin).update(dataset=dataset, collate_fn=collate, worker_init_fn=start_worker(twin), _iterator=None)
         return twin
+
+
+def refuse_unfollowed(loaders: Iterable[Any], what: str) -> None:
+    """Refuse a `Stream` that would be read as if outside a run, with its forgotten rows."""
+    for loader in loaders:
+        if dataset_of(loader) is None and not StreamSource.of(loader):
+            holder = loader.dataset if isinstance(loader, DataLoader) else loader
+            if any(isinstance(value, Stream) for value in reachable([holder])):
+                raise UnlearningError(
+                    f"The Stream in {what} is read by a {type(loader).__name__}, which iterates in its own way, so "
+                    "ids could be neither recorded nor dropped. Put it in a plain DataLoader or a WebLoader, with "
+                    "`batch_size=None` if the batches are made already."
+                )
 
 
 class NamedSamples(IterableDataset[Named]):

@@ -16,7 +16,7 @@ from lightning_unlearn._lightning.shadows import shadowed
 from lightning_unlearn._lightning.signals import handling_alone, stopping_at_once
 from lightning_unlearn.data.ids import check_scheme
 from lightning_unlearn.data.several import is_several, why_unlisted
-from lightning_unlearn.data.stream import StreamSource
+from lightning_unlearn.data.stream import StreamSource, refuse_unfollowed
 from lightning_unlearn.data.wrappers import split_of
 from lightning_unlearn.engine import locate, positions
 from lightning_unlearn.engine.admission import admit, admit_trainer
@@ -181,6 +181,7 @@ class Fitting:
             run.stream = run.stream or Streaming(run, fitting=True)
             run.rows, run.opaque, self.served = None, run.stream.open(source, "the training data"), None
             return False
+        refuse_unfollowed(host.loaders_in(loader), "the training data")
         if run.stream is not None:  # the loaders are being reloaded
             run.stream.record()
             run.stream = None

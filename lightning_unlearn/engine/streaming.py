@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any, Protocol, Self
 
@@ -11,7 +12,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 
 from lightning_unlearn.data.ids import check_scheme
-from lightning_unlearn.data.shards import check_whole, local_shards
+from lightning_unlearn.data.shards import check_whole
 from lightning_unlearn.data.stream import Screened, StreamSource
 from lightning_unlearn.data.tally import Tally
 from lightning_unlearn.engine.ranks import Ranks
@@ -56,6 +57,7 @@ class Streaming:
 
     Attributes:
         fitting: It is a fit's, and not a request's.
+        spare: By how many batches the forgotten rows may leave an epoch short of its `length`.
         given: It is the request's `retain=`, which may have fewer rows than the ledger.
         retained: How many rows that has, once a pass has ended.
         whole: A pass has ended, which was meant to have every row.
@@ -66,6 +68,7 @@ class Streaming:
         self.run, self.fitting, self.given = run, fitting, given
         self.tally = Tally(run.history.trained, run.history.counts)
         self.length: int | None = None
+        self.spare = 0
         self.retained: int | None = None
         self.whole = False
         self.unshared: list[Ids] = []
@@ -79,7 +82,7 @@ class Streaming:
             raise UnlearningError(f"This model's rows are known by their paths, and a key is not one. {_OTHER_IDS}")
         if None not in (facts.stream_key, source.key) and facts.stream_key != source.key:
             raise UnlearningError(f"The Stream has `id={source.key}`, and had `id={facts.stream_key}`. {_OTHER_IDS}")
-        for path in local_shards([stream.dataset for stream in source.streams]):
+        for path in source.shards():
             if path not in self._checked:
                 check_whole(path)
                 self._checked.add(path)
@@ -94,11 +97,11 @@ class Streaming:
         run, given, loader = self.run, self.source.given, self.source.loader
         history, rows = run.history, sized_len(loader.dataset) if given is loader and loader.batch_size else None
         lengths, sizes = zip(*run.ranks.gather((sized_len(given), rows)), strict=True)
-        self.length = None if None in lengths else max(lengths)
+        length, gone = None if None in lengths else max(lengths), history.count_rows(run.forgotten)
         if None not in sizes and loader.batch_size and sum(sizes) >= history.counts.sum():
-            rows = max(sizes) - history.count_rows(run.forgotten) // run.ranks.size
-            whole, rest = divmod(rows, loader.batch_size)
-            self.length = max(whole + (rest > self.no_lone and not loader.drop_last), 1)
+            whole, rest = divmod(max(sizes) - gone // run.ranks.size, loader.batch_size)
+            length = max(whole + (rest > self.no_lone and not loader.drop_last), 1)
+        self.length, self.spare = run.ranks.broadcast((length, gone))  # only rank 0's history follows the tally
 
     def share(self) -> None:
         """Bring every rank's `unshared` ids into the tally."""
@@ -202,7 +205,9 @@ class _InStep(Screened):
         streaming.tally.begin_pass()
         for number in count(1):
             news = self._meet(read)
-            if all(part.lapped for part in news):
+            exhausted = all(part.lapped for part in news)
+            # Lightning validates after the last batch of a stated length, so one that is nearly reached is filled.
+            if exhausted and not (number > 1 and length is not None and 0 <= length - number < streaming.spare):
                 break
             if any(part.ids is None for part in news):
                 own = news[ranks.rank]
@@ -215,7 +220,7 @@ class _InStep(Screened):
             for part in news if ranks.rank == 0 else ():
                 streaming.tally.add(part.ids, counted=not part.lapped)
             if number == length:  # Lightning asks for no more
-                ranks.on_zero(lambda: streaming.end_pass(exhausted=False))
+                ranks.on_zero(partial(streaming.end_pass, exhausted=exhausted))
             if not ahead:
                 yield batch[0]
         if number == 1:

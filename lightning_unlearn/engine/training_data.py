@@ -14,7 +14,7 @@ from lightning_unlearn.data.rows import Rows, dataset_of, why_opaque
 from lightning_unlearn.data.samplers import custom_sampler
 from lightning_unlearn.data.several import SeveralRows, is_several, why_unlisted
 from lightning_unlearn.data.sources import Ability, why_unable
-from lightning_unlearn.data.stream import Screened, StreamSource
+from lightning_unlearn.data.stream import Screened, StreamSource, refuse_unfollowed
 from lightning_unlearn.engine.needs import Needs
 from lightning_unlearn.engine.ranks import Ranks
 from lightning_unlearn.engine.run import Run
@@ -112,6 +112,7 @@ def retain_as_given(run: Run, retain: Any, ids: IdSource, known: Roots | None) -
         run.stream = Streaming(run, given=True)
         run.opaque = run.stream.open(source, "`retain`")
         return
+    refuse_unfollowed(loaders_in(retain), "`retain`")
     scheme = run.history.facts.scheme
     rows = identified(retain, run, ids, known)
     if rows is None:

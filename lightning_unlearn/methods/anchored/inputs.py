@@ -16,7 +16,6 @@ from torch.utils.data import Dataset
 from lightning_unlearn._lightning.resuming import settled_flags
 from lightning_unlearn._namespaces import PACKAGES
 from lightning_unlearn.data.samplers import sampler_of
-from lightning_unlearn.data.shards import local_shards
 from lightning_unlearn.engine.marks import Marks, read_marks, same_fields
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.run import Run
@@ -114,7 +113,7 @@ def _text(value: Any) -> str:
 def _data(run: Run) -> list[Any]:
     if run.rows is None and run.stream is not None:
         source = run.stream.source
-        shards = [(path.name, path.stat().st_size) for path in local_shards([s.dataset for s in source.streams])]
+        shards = [(path.name, path.stat().st_size) for path in source.shards()]
         code = [_code(stream.dataset.__class__) for stream in source.streams]
         code += [_text([*_instructions(s.id.__code__)]) for s in source.streams if isinstance(s.id, FunctionType)]
         return [source.key, code, shards, source.loader.batch_size, sized_len(source.given), run.stream.given]
