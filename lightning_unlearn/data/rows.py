@@ -1,5 +1,6 @@
 """The rows that a loader serves, and new loaders for some of them."""
 
+import copy
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -116,13 +117,19 @@ class Rows:
         settings["worker_init_fn"] = self.start_worker
         own = not options.keys() & {"batch_sampler", "sampler", "shuffle"}
         if own and groups_rows(self.source):
-            options = {name: value for name, value in options.items() if name != "drop_last"}
             settings["batch_sampler"] = self._sampler(dataset)
         elif "batch_sampler" not in options:
             settings["batch_size"] = self.batch_size
             settings["drop_last"] = bool(getattr(self.source.batch_sampler, "drop_last", False))
             settings["sampler"] = self._sampler(dataset) if own else None
         return DataLoader(dataset, **settings | options)
+
+    def loader_without_lone(self) -> DataLoader[Any]:
+        """For a batch sampler that made no batch of one row from all rows. One that is left alone now comes twice."""
+        found = samplers.survey(self.source)
+        return (
+            self.loader() if found and found.lone else self.loader(collate_fn=partial(_paired, self.source.collate_fn))
+        )
 
     def sampler_assumptions(self) -> list[str]:
         """What a training on `loader` must assume, since the user's sampler was made with the forgotten rows."""
@@ -145,6 +152,10 @@ class Rows:
             return samplers.restricted(sampler_of(self.source), dataset, self.indices)
         new = samplers.rebuilt(self.source, dataset, self.indices)
         return samplers.sieved(self.source, self.indices) if new is None else new
+
+
+def _paired(collate: Callable[[Any], Any], rows: Any) -> Any:
+    return collate([*rows, *copy.deepcopy(rows)] if isinstance(rows, list) and len(rows) == 1 else rows)
 
 
 def start_worker(loader: DataLoader[Any]) -> Callable[[int], None] | None:

@@ -61,9 +61,13 @@ def _served(sampler: Any, length: int) -> Indices:
 
 @dataclass(frozen=True)
 class Survey:
-    """A custom sampler arranges all the rows, or those of the plain sampler in it. `even` says that none repeats."""
+    """A custom sampler arranges all the rows, or those of the plain sampler in it.
+
+    `even` says that none repeats, and `lone` that some batch of its own making has a single row.
+    """
 
     even: bool
+    lone: bool
 
 
 def survey(loader: DataLoader[Any]) -> Survey | None:
@@ -96,7 +100,7 @@ def _survey(loader: Any, sampler: Any) -> Survey | None:
             seen[indices] = True
             tail = max(map(len, items)) if grouped and (ranks > 1 or getattr(sampler, "drop_last", False)) else 1
             if wraps or seen.sum() > expected.sum() // ranks - tail:
-                return Survey(even)
+                return Survey(even, grouped and min(map(len, items)) == 1)
     return None
 
 

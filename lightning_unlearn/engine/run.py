@@ -8,6 +8,7 @@ from tempfile import NamedTemporaryFile
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule, Trainer
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DistributedSampler
@@ -16,7 +17,7 @@ from lightning_unlearn._lightning.in_step import in_step
 from lightning_unlearn._lightning.inner import training_flags
 from lightning_unlearn._namespaces import rehomed
 from lightning_unlearn.data.rows import Rows
-from lightning_unlearn.data.samplers import sampler_of
+from lightning_unlearn.data.samplers import groups_rows, sampler_of
 from lightning_unlearn.engine.ranks import Ranks
 from lightning_unlearn.engine.streaming import Epochs, Streaming
 from lightning_unlearn.errors import UnlearningError
@@ -91,13 +92,18 @@ class Run:
 
     def loader(self) -> Any:
         """A new loader of the rows to train on, made like the user's."""
-        return self.opaque if self.rows is None else self.rows.combined(self._loader)
+        return self.opaque if self.rows is None else self.rows.combined(self.loader_of)
 
-    def _loader(self, rows: Rows) -> Any:
+    def loader_of(self, rows: Rows) -> Any:
+        """The same for one of their `parts`."""
+        if groups_rows(rows.source):
+            return rows.loader_without_lone() if self.has_batch_norm else rows.loader()
         shared = training_flags(self.trainer)["use_distributed_sampler"]
         shared |= isinstance(sampler_of(rows.source), DistributedSampler)
         share, size = -(-len(rows) // (self.ranks.size if shared else 1)), rows.batch_size
-        if size and share < size:  # which `drop_last` would leave without a batch
+        if size and (
+            share < size or (sized_len(rows.source) == 1 and rows.weighted)
+        ):  # which `drop_last` would leave without a batch
             return rows.loader(drop_last=False)
         lone = size and share > size and share % size == 1  # a request may leave a last batch that BatchNorm refuses
         return rows.loader(drop_last=True) if lone and self.has_batch_norm else rows.loader()

@@ -1,15 +1,17 @@
-"""Streams as people chain, wrap, size and store them."""
+"""Streams and samplers as people chain, wrap, size and store them."""
 
 import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 import webdataset as wds
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
-from lightning_unlearn import Retrain, Stream, UnlearningError
+from lightning_unlearn import NoisyFinetune, Retrain, Stream, UnlearningError
+from lightning_unlearn.engine.request import Request
 from tests.streams import Noting, Rows, rows_seen, samples, steps, streamed, triples, write_shards
-from tests.support import fitted, trainer_for
+from tests.support import Net, People, fitted, trainer_for
 
 
 def batched(stream):
@@ -84,3 +86,40 @@ def test_a_compressed_shard_need_not_be_named_so():
 def test_workers_serve_a_list_once():
     fitted(Retrain(), Noting(), streamed(list(Rows(range(20))), "name", num_workers=2), max_epochs=1)
     assert steps() == [[*range(8)], [*range(8, 16)], [*range(16, 20)]]
+
+
+def noisy(**options):
+    return NoisyFinetune(epsilon=1.0, delta=1e-5, steps=9, **options)
+
+
+@pytest.mark.parametrize("method", [Retrain, noisy])
+def test_a_batch_sampler_leaves_batch_norm_no_batch_of_one_row(method):
+    people = People(range(8))
+    data = DataLoader(people, batch_sampler=[[row, row + 1] for row in range(0, 8, 2)])
+    trainer, model = fitted(method(), Net(norm=True), data, max_epochs=1)
+    people.read.clear()
+    trainer.unlearn([3]).verify(model)
+    assert set(people.read) == {*range(8)} - {3}
+
+
+def test_fewer_weighted_draws_than_a_batch_are_not_dropped():
+    data = DataLoader(People(range(18)), 8, sampler=WeightedRandomSampler([1.0] * 18, 5))
+    assert fitted(Retrain(), Net(norm=True), data)[0].unlearn([3]).num_retained == 17
+
+
+def test_a_rank_with_nothing_left_for_the_noisy_steps_ends_the_other(monkeypatch):
+    def reporting(request, serve=Request.serve):
+        try:
+            serve(request)
+        except UnlearningError as error:
+            Path(f"error-{request.trainer.global_rank}").write_text(str(error))
+            torch.distributed.barrier()  # both have raised by themselves
+            raise
+
+    data = streamed(samples(write_shards((8, 4))), "user")
+    _, model = fitted(Retrain(dirpath="lineage"), None, data, max_epochs=1)
+    monkeypatch.setattr(Request, "serve", reporting)
+    trainer = trainer_for(noisy(dirpath="lineage"), strategy="ddp_fork", devices=2)
+    with pytest.raises(UnlearningError, match="gave no batch"):
+        trainer.unlearn(["u2"], model=model, train_dataloaders=data)
+    assert Path("error-0").read_text().startswith("On rank 1")

@@ -7,7 +7,6 @@ import torch
 from torch.utils.data import RandomSampler
 
 from lightning_unlearn.data.rows import Rows
-from lightning_unlearn.data.samplers import groups_rows
 from lightning_unlearn.errors import UnlearningError
 
 
@@ -21,9 +20,7 @@ class CountedBatches:
 
     @classmethod
     def drawn(cls, rows: Rows, count: int, rank: int) -> "CountedBatches":
-        """Full batches of shuffled rows, other ones on each rank. A batch sampler of the user's makes its own."""
-        if groups_rows(rows.source):
-            return cls(rows.loader, count, rows)
+        """Full batches of shuffled rows, other ones on each rank."""
         generator = torch.Generator().manual_seed(int(torch.randint(2**31, ())) + rank)
         sampler = RandomSampler(range(len(rows)), num_samples=count * (rows.batch_size or 1), generator=generator)
         return cls(lambda: rows.loader(sampler=sampler), count, rows)

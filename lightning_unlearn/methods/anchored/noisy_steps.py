@@ -1,6 +1,8 @@
 """Drives `NoisyDescent` with the user's own `training_step`, and leaves nothing behind but the last iterate."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from lightning_unlearn._lightning.inner import run_bare_steps, training_flags
 from lightning_unlearn._namespaces import either
 from lightning_unlearn.accounting.schedule import Schedule
+from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.data.samplers import groups_rows
 from lightning_unlearn.engine.attributes import Watch
 from lightning_unlearn.engine.modes import training_mode
 from lightning_unlearn.engine.run import Run
@@ -101,7 +105,19 @@ def _batch_norms(run: Run) -> dict[str, _BatchNorm]:
 
 def _batches(run: Run, count: int) -> Any:
     if run.rows is not None:
-        return run.rows.combined(lambda part: CountedBatches.drawn(part, count, run.ranks.rank))
+        return run.rows.combined(partial(_drawn, run, count))
     combined = isinstance(run.opaque, either(CombinedLoader))
     loader = run.opaque if combined else CombinedLoader(run.opaque, "max_size_cycle")
-    return CountedBatches(lambda: (batch for batch, _, _ in loader), count, run.opaque)
+    own = CountedBatches(lambda: (batch for batch, _, _ in loader), count, run.opaque)
+
+    def read() -> Iterator[Any]:  # a stream may fail, or have nothing, on one rank alone
+        batches = iter(own)
+        return (run.ranks.together(lambda: next(batches)) for _ in range(count))
+
+    return CountedBatches(read, count, run.opaque)
+
+
+def _drawn(run: Run, count: int, rows: Rows) -> CountedBatches:
+    if groups_rows(rows.source):  # a batch sampler of the user's makes its own
+        return CountedBatches(partial(run.loader_of, rows), count, rows)
+    return CountedBatches.drawn(rows, count, run.ranks.rank)
