@@ -125,11 +125,10 @@ class Rows:
         return DataLoader(dataset, **settings | options)
 
     def loader_without_lone(self) -> DataLoader[Any]:
-        """For a batch sampler that made no batch of one row from all rows. One that is left alone now comes twice."""
-        found = samplers.survey(self.source)
-        return (
-            self.loader() if found and found.lone else self.loader(collate_fn=partial(_paired, self.source.collate_fn))
-        )
+        """A row that its batch sampler leaves alone comes twice, unless the user's own loader has such batches too."""
+        if (found := samplers.survey(self.source)) and found.lone:
+            return self.loader()
+        return self.loader(collate_fn=partial(_paired, self.source.collate_fn))
 
     def sampler_assumptions(self) -> list[str]:
         """What a training on `loader` must assume, since the user's sampler was made with the forgotten rows."""

@@ -101,10 +101,10 @@ class Run:
         shared = training_flags(self.trainer)["use_distributed_sampler"]
         shared |= isinstance(sampler_of(rows.source), DistributedSampler)
         share, size = -(-len(rows) // (self.ranks.size if shared else 1)), rows.batch_size
-        few_draws = rows.weighted and sized_len(rows.source) == 1
-        if size and (share < size or few_draws):  # which `drop_last` would leave without a batch
+        if size and share < size:  # which `drop_last` would leave without a batch
             return rows.loader(drop_last=False)
         lone = size and share > size and share % size == 1  # a request may leave a last batch that BatchNorm refuses
+        lone = lone and sized_len(rows.source) != 1  # a sampler may draw fewer rows than a batch has
         return rows.loader(drop_last=True) if lone and self.has_batch_norm else rows.loader()
 
     @property
