@@ -87,10 +87,10 @@ class RequestQueue:
 
     def _differs_from_ledger(self, ticket: Ticket) -> bool:
         """Whether a request that was never queued had this id and other rows. A busy ledger is not waited for."""
-        address, query = f"{(self.folder / LEDGER_FILE).absolute().as_uri()}?mode=ro", "requests WHERE request_id = ?"
-        used = False
-        with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True, timeout=0.1)) as db:
-            used = db.execute(f"SELECT 1 FROM {query}", (ticket.request_id,)).fetchone() is not None
+        path, query, used = (self.folder / LEDGER_FILE).absolute(), "SELECT 1 FROM requests WHERE request_id = ?", False
+        if path.exists():  # a read-only URI would not do: SQLite refuses that of a UNC path
+            with suppress(sqlite3.Error), closing(sqlite3.connect(path, timeout=0.1)) as db:
+                used = db.execute(query, (ticket.request_id,)).fetchone() is not None
         if not used:
             return False
         from lightning_unlearn.records.ledger import Ledger
