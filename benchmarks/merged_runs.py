@@ -21,6 +21,7 @@ from lightning_unlearn import MergedShards
 from lightning_unlearn.audit import audit_exposure
 from lightning_unlearn.data.ids import as_ids
 from lightning_unlearn.methods.sharded.placement import Layout, place
+from lightning_unlearn.methods.sharded.recipe import Budget
 
 FLAGS = {"precision": "bf16-mixed", "gradient_clip_val": 1.0, "accelerator": "cpu"}
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
@@ -133,6 +134,19 @@ class Runs:
                 return [forget([people[cell.argmax()]]) for cell in cells]
 
         return self.kept(f"{setting}: {count} requests", measure)
+
+    def steps_by_person(self, setting):
+        """What a request for each person alone would replay."""
+        people, rows = np.unique(self.loader(setting).dataset.person, return_counts=True)
+        shards, slices = place(as_ids(people.tolist()), setting.shards, setting.slices, 0)
+        counts = np.zeros((setting.shards, setting.slices), int)
+        np.add.at(counts, (shards, slices), rows)
+        budget, steps = Budget(setting.epochs, -1, 1.0, setting.batch_size, 1, None, None), []
+        for shard, part, own in zip(shards, slices, rows, strict=True):
+            left = counts[shard] - own * (np.arange(setting.slices) == part)
+            stages = budget.in_order(left.tolist(), setting.shards)
+            steps.append(sum(stage.steps for number, stage in stages.items() if number >= part))
+        return steps
 
     def request_for(self, setting, scale, size, split):
         """One call for `size` people, picked at random, with the scores that it leaves."""
