@@ -133,10 +133,10 @@ class _Merging(StagedFit):
 
     def end(self) -> None:
         now = self._note() if self._merged else {}  # a fit that resumes past its end has merged nothing
-        if changed := [name for name in self._origin.trainable if now.get(name) != self._merged.get(name)]:
+        if changed := [name for name in self._origin.state_dict if now.get(name) != self._merged.get(name)]:
             warnings.warn(
-                f"A hook changed {first_few(changed)} after the shards were merged. A request will give the merged "
-                "weights, without that change.",
+                f"Validation or a hook changed {first_few(changed)} after the shards were merged. A request will give "
+                "the merged model, without that change.",
                 stacklevel=1,
             )
 

@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from lightning.pytorch.plugins.environments import LightningEnvironment  # type:
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException  # type: ignore[attr-defined]
 from torch import nn
+from torch.utils.data import Subset
 from torchmetrics import Metric
 
 from lightning_unlearn._lightning.callbacks import reset_copies
-from lightning_unlearn._lightning.inner import never_resuming, quiet, unused_precision
+from lightning_unlearn._lightning.inner import MutedLogger, never_resuming, quiet, unused_precision
 from lightning_unlearn._lightning.shadows import shadowed, without_hooks
 from lightning_unlearn._lightning.trainers import trainer_like
 from lightning_unlearn._namespaces import either
@@ -47,7 +49,9 @@ class StageTrainer:
     ) -> tuple[dict[str, Any], dict[str, Any], dict[str, bool]]:
         """Run a stage. Returns the weights, what the next stage carries on from, and the shared logs it wrote to."""
         seed = derive_seed(self.members.seed, "stage", stage.shard, stage.number)
-        trainer = self._trainer(schedule, [*self.members.callbacks(), _Restore(before)], _Forward(log))
+        trainer = self._trainer(
+            schedule, [*self.members.callbacks(), _Restore(before)], _Forward(log, self.run.lineage.scratch)
+        )
         try:
             with self.members.watched(stage.shard) as (member, written):
                 with seeded(derive_seed(seed, "callbacks"), self.run.device):
@@ -69,6 +73,11 @@ class StageTrainer:
                 error.add_note(
                     f"{self.members.name}'s stages do not validate, and make their schedulers anew: take their "
                     "length from `self.trainer.estimated_stepping_batches`."
+                )
+            if isinstance(error, AttributeError) and isinstance(error.obj, Subset):
+                error.add_note(
+                    "A stage's data set is a Subset of its own rows, since a figure of all rows would outlive their "
+                    "deletion. Give the module such a figure as an argument, from public knowledge."
                 )
             raise
         finally:
@@ -221,11 +230,12 @@ class _Inspect(Callback):
         raise _Inspected
 
 
-class _Forward(DummyLogger):
+class _Forward(MutedLogger):
     """Passes on what a member logs. Images, text and the like are dropped."""
 
-    def __init__(self, log: Log) -> None:
-        super().__init__()
+    def __init__(self, log: Log, root: Path) -> None:
+        super().__init__(root)
+        root.mkdir(exist_ok=True)
         self._log = log
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:

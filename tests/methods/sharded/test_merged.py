@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -280,7 +281,18 @@ def test_models_that_have_no_start_or_no_finite_merge_are_refused(tmp_path):
         fit(tmp_path, merged={"slices": 1, "scale": 1e300})
 
 
-def test_a_hook_that_changes_the_merged_model_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(Member, "on_train_end", lambda self: self.net[0].bias.data.zero_())
-    with pytest.warns(UserWarning, match="changed 'net.0.bias' after the shards were merged"):
+def test_hooks_have_a_log_folder_and_a_change_after_the_merge_is_named(tmp_path, monkeypatch):
+    def spoil(self):
+        self.net[0].bias.data.zero_()
+        self.seen.zero_()
+
+    monkeypatch.setattr(Member, "on_train_epoch_end", lambda self: Path(self.logger.log_dir, "note").touch())
+    monkeypatch.setattr(Member, "on_train_end", spoil)
+    with pytest.warns(UserWarning, match="changed 'net.0.bias', 'seen' after the shards were merged"):
         fit(tmp_path, merged={"slices": 1})
+
+
+def test_a_hook_that_asks_for_the_whole_data_set_is_told_why_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(Member, "on_train_epoch_start", lambda self: self.trainer.train_dataloader.dataset.names)
+    with pytest.raises(AttributeError, match="Subset of its own rows"):
+        fit(tmp_path)
