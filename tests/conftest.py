@@ -1,14 +1,23 @@
+import gc
 import logging
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
+from lightning.fabric.utilities import registry
 
 from lightning_unlearn.engine.randomness import SeedWatch
 
 torch.set_num_threads(1)  # tests fork, which OpenMP's threads do not survive
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+registry.entry_points = cache(registry.entry_points)  # each new Trainer would read every package's metadata
+
+
+def pytest_collection_finish():
+    """Lightning collects garbage after every run, which would walk all the imported libraries each time."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

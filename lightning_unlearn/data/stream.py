@@ -21,7 +21,7 @@ from lightning_unlearn.store.objects import reachable
 Named = tuple[list[str], Any]  # a sample, with the ids that were let through to make it
 
 # Set only while the library reads: the ids to drop, and the list that takes the others.
-_READING: ContextVar[tuple[frozenset[str], list[str]] | None] = ContextVar("reading", default=None)
+_READING: ContextVar[tuple[frozenset[str], list[str], str | None] | None] = ContextVar("reading", default=None)
 
 
 class Stream(IterableDataset[Any]):
@@ -79,7 +79,7 @@ class Stream(IterableDataset[Any]):
             return iter(())  # it does not share itself out, so each worker would serve all of it
         return iter(self.dataset) if reading is None else self._kept(*reading)
 
-    def _kept(self, forgotten: frozenset[str], met: list[str]) -> Iterator[Any]:
+    def _kept(self, forgotten: frozenset[str], met: list[str], former: str | None) -> Iterator[Any]:
         name, key, calls = None, self.id, callable(self.id)
         early = bool(forgotten) and key == "__key__"
         try:
@@ -93,6 +93,11 @@ class Stream(IterableDataset[Any]):
                     raise self._nameless(sample, number, name, error) from error
                 name = text
                 if name not in forgotten:
+                    if former is not None and isinstance(sample, Mapping) and str(sample.get(former, "")) in forgotten:
+                        raise UnlearningError(
+                            f"The sample {name!r} was forgotten as {sample[former]!r}, by its {former!r}. Give the "
+                            f"Stream `id={former!r}`, so that its samples have the ids that the ledger knows."
+                        )
                     met.append(name)
                     yield sample
         except UnlearningError:
@@ -195,16 +200,19 @@ def refuse_unfollowed(loaders: Iterable[Any], what: str) -> None:
 
 
 class NamedSamples(IterableDataset[Named]):
-    """The samples of a data set that has Streams in it, without the forgotten ones."""
+    """The samples of a data set that has Streams in it, without the forgotten ones.
 
-    def __init__(self, dataset: Any, forgotten: Ids) -> None:
-        self.dataset = dataset
+    `former` is the key that named them in an earlier fit, if that was another.
+    """
+
+    def __init__(self, dataset: Any, forgotten: Ids, former: str | None = None) -> None:
+        self.dataset, self._former = dataset, former
         self._forgotten = frozenset(map(as_text, forgotten.tolist()))
 
     def __iter__(self) -> Iterator[Named]:
         met: list[str] = []
         context, end, first = copy_context(), object(), True
-        context.run(_READING.set, (self._forgotten, met))
+        context.run(_READING.set, (self._forgotten, met, self._former))
         samples = context.run(iter, self.dataset)
         while (sample := context.run(next, samples, end)) is not end:
             if first and not met:
@@ -231,10 +239,12 @@ class Screened:
     Its other attributes are those of the user's loader.
     """
 
-    def __init__(self, source: StreamSource, forgotten: Ids, *, no_lone: bool = False) -> None:
+    def __init__(
+        self, source: StreamSource, forgotten: Ids, *, no_lone: bool = False, former: str | None = None
+    ) -> None:
         self.source, loader = source, source.loader
         collate = partial(_collated, loader.collate_fn, loader.batch_size is not None, no_lone)
-        self._loader = source.reading(NamedSamples(loader.dataset, forgotten), collate)
+        self._loader = source.reading(NamedSamples(loader.dataset, forgotten, former), collate)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("source", "sampler"):  # Lightning would replace a sampler

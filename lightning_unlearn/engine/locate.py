@@ -88,6 +88,12 @@ def read_lineage(lineage: Lineage, stamp: Stamp | None, weights: Sequence[str]) 
             f"The ledger in {lineage.folder} is another model's. This model's was last seen in {stamp.folder}: give "
             "that folder, wherever it is now, as `dirpath`."
         )
+    if stamp is not None and stamp.requests == history.requests + 1 and len(history.pending):
+        raise UnlearningError(
+            f"The ledger in {lineage.folder} is older than the model, whose request it has as unfinished. If that "
+            "request failed, its checkpoint has no certificate: call `trainer.unlearn([])` on the model from before "
+            "it. Otherwise restore the latest ledger."
+        )
     if stamp is not None and stamp.requests > history.requests:
         raise UnlearningError(
             f"The ledger in {lineage.folder} is older than the model: it holds {history.requests} certificates, and "

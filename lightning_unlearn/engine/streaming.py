@@ -15,6 +15,7 @@ from lightning_unlearn.data.ids import check_scheme
 from lightning_unlearn.data.shards import check_whole
 from lightning_unlearn.data.stream import Screened, StreamSource
 from lightning_unlearn.data.tally import Tally
+from lightning_unlearn.engine.naming import SAME_NAMES, first_key
 from lightning_unlearn.engine.ranks import Ranks
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.history import History, Scheme
@@ -87,7 +88,9 @@ class Streaming:
                 check_whole(path)
                 self._checked.add(path)
         assumed = facts.assumptions if self.fitting else self.run.assumptions
-        assumed += [sentence for sentence in (STILL_HELD, _THROUGH) if sentence not in assumed]
+        self.former = None if source.key == repr(first_key(facts)) else first_key(facts)
+        renamed = [SAME_NAMES] if self.former is not None else []
+        assumed += [sentence for sentence in (STILL_HELD, _THROUGH, *renamed) if sentence not in assumed]
         # Dropping rows may leave a last batch that BatchNorm refuses.
         self.no_lone = len(self.run.forgotten) > 0 and (source.loader.batch_size or 1) > 1 and self.run.has_batch_norm
         return _InStep(self)
@@ -171,7 +174,7 @@ class _InStep(Screened):
     """An `epoch` lasts until the longest rank's stream has ended. The others start over, as a sampler pads."""
 
     def __init__(self, streaming: Streaming) -> None:
-        super().__init__(streaming.source, streaming.run.forgotten, no_lone=streaming.no_lone)
+        super().__init__(streaming.source, streaming.run.forgotten, no_lone=streaming.no_lone, former=streaming.former)
         self._streaming, self._ranks = streaming, streaming.run.ranks
 
     @property

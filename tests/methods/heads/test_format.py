@@ -33,7 +33,7 @@ def copied(kind):
 
 def request(kind, ids):
     model = LinearProbe.load_from_checkpoint(
-        next(Path("lineage").glob("clean-*")), backbone=nn.Linear(FEATURES, 8, bias=False)
+        min(Path("lineage").glob("clean-*")), backbone=nn.Linear(FEATURES, 8, bias=False)
     )
     return trainer_for(METHODS[kind](ids="names", dirpath="lineage")).unlearn(ids, model=model)
 
