@@ -180,17 +180,20 @@ def test_tickets_are_taken_while_a_fit_or_a_request_holds_the_lock():
     assert [ticket.ids for ticket in queue.open()] == [("p2",)]
 
 
-def kill_at(owner, name):
-    setattr(owner, name, lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
+def kill_at(owner, name, when=lambda *_: True):
+    own = getattr(owner, name)
+
+    def call(*args, **options):
+        return os.kill(os.getpid(), signal.SIGKILL) if when(*args) else own(*args, **options)
+
+    setattr(owner, name, call)
 
 
 def test_twenty_writers_and_a_server_with_kills_lose_and_repeat_nothing():
     trainer, _, queue = start("Ridge", loader(People(range(100))))
     context = multiprocessing.get_context("fork")
-    gate, deaths = (
-        context.Barrier(21),
-        [None, (os, "fsync"), (Path, "hardlink_to"), (Path, "unlink"), (files, "sync_folder")],
-    )
+    gate, tidying = context.Barrier(21), (Path, "unlink", lambda path: path.name.endswith(files.PARTIAL))
+    deaths = [None, (os, "fsync"), (Path, "hardlink_to"), tidying, (files, "sync_folder")]
 
     def write(number):
         gate.wait()

@@ -215,7 +215,8 @@ def test_a_lineage_of_named_rows_goes_on_as_a_stream_and_one_of_positions_does_n
     ("data", "message"),
     [
         (streamed(Rows(), "user"), "has `id='user'`, and had `id='name'`"),
-        (streamed(Rows(), lambda row: row["n"]), "none that `fit` recorded"),
+        (streamed(Rows(), lambda row: row["n"]), "'1' was forgotten as 'p1'"),
+        (streamed(Rows(range(50, 98)), lambda row: row["n"]), "none that `fit` recorded"),
         (streamed(Rows(range(40)), "name"), "lacks retained rows that `fit` trained on: 'p40'"),
     ],
 )

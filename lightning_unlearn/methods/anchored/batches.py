@@ -1,12 +1,15 @@
 """A set number of batches, however small the data."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from torch.utils.data import RandomSampler
 
 from lightning_unlearn.data.rows import Rows
+from lightning_unlearn.engine.ranks import Ranks
 from lightning_unlearn.errors import UnlearningError
 
 
@@ -37,3 +40,20 @@ class CountedBatches:
                 yield batch
             if left == before:
                 raise UnlearningError("The retained data gave no batch. Pass a `retain` that holds some rows.")
+
+
+class Together(CombinedLoader):
+    """For Lightning's loop, in which a stream that fails on one rank ends all. A hook still reads `batches` alone."""
+
+    def __init__(self, batches: CountedBatches, ranks: Ranks) -> None:
+        super().__init__(batches, "max_size_cycle")
+        self._ranks = ranks
+
+    def __next__(self) -> Any:
+        if (item := self._ranks.together(self._own)) is None:
+            raise StopIteration
+        return item
+
+    def _own(self) -> Any:
+        with suppress(StopIteration):
+            return super().__next__()

@@ -1,6 +1,5 @@
 """Drives `NoisyDescent` with the user's own `training_step`, and leaves nothing behind but the last iterate."""
 
-from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_unlearn._lightning.inner import run_bare_steps, training_flags
-from lightning_unlearn._namespaces import either
+from lightning_unlearn._namespaces import either, rehomed
 from lightning_unlearn.accounting.schedule import Schedule
 from lightning_unlearn.data.rows import Rows
 from lightning_unlearn.data.samplers import groups_rows
@@ -20,7 +19,7 @@ from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.mechanisms.constants import constant_entries
 from lightning_unlearn.methods.anchored.base import Start
-from lightning_unlearn.methods.anchored.batches import CountedBatches
+from lightning_unlearn.methods.anchored.batches import CountedBatches, Together
 from lightning_unlearn.methods.anchored.kept_noise import KeptNoise
 from lightning_unlearn.methods.anchored.noisy_descent import NoisyDescent
 from lightning_unlearn.methods.anchored.training import check_public
@@ -109,12 +108,7 @@ def _batches(run: Run, count: int) -> Any:
     combined = isinstance(run.opaque, either(CombinedLoader))
     loader = run.opaque if combined else CombinedLoader(run.opaque, "max_size_cycle")
     own = CountedBatches(lambda: (batch for batch, _, _ in loader), count, run.opaque)
-
-    def read() -> Iterator[Any]:  # a stream may fail, or have nothing, on one rank alone
-        batches = iter(own)
-        return (run.ranks.together(lambda: next(batches)) for _ in range(count))
-
-    return CountedBatches(read, count, run.opaque)
+    return rehomed(run.trainer, Together(own, run.ranks))
 
 
 def _drawn(run: Run, count: int, rows: Rows) -> CountedBatches:

@@ -335,7 +335,7 @@ def test_a_request_on_tar_shards_is_resumed_unless_they_have_changed(method):
 def test_nothing_is_kept_of_a_stream_whose_ids_could_not_drop_the_forgotten_rows():
     fit(Retrain, streamed(Rows(range(24)), "name"))
     with pytest.raises(UnlearningError, match="none that `fit` recorded"):
-        request(Retrain, ["p1"], data=lambda: streamed(Rows(range(24)), lambda row: row["n"]))
+        request(Retrain, ["p1"], data=lambda: streamed(Rows(range(24, 48)), lambda row: row["n"]))
     assert Path("steps").stat().st_size == EPOCH and not PROGRESS.exists()
 
 

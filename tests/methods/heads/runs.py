@@ -44,9 +44,16 @@ def snapshot(callback, model):
     return files, weights, history.trained.tolist(), history.facts.state, lineage.ledger.issued()
 
 
+class Steady(nn.Linear):
+    """In float32, some processors round a row's product by its place in the batch."""
+
+    def forward(self, inputs):
+        return nn.functional.linear(inputs.double(), self.weight.double()).to(inputs.dtype)
+
+
 def people_probe():
     """A probe for `People`, whose backbone is the same in every process."""
-    network = nn.Linear(FEATURES, 8, bias=False)
+    network = Steady(FEATURES, 8, bias=False)
     network.weight.data = torch.randn(8, FEATURES, generator=torch.Generator().manual_seed(0))
     return LinearProbe(network, 8, CLASSES)
 
