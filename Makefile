@@ -5,7 +5,7 @@ DATA ?= $(firstword $(wildcard /usr/share/datasets/fashion-mnist) data)
 # The lowest releases that pyproject.toml allows, of the libraries whose insides we rely on.
 OLDEST := $(shell sed -nE 's/^ +"(lightning|pytorch-lightning|opacus)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
 
-.PHONY: demo test oldest gpu-check lint docs mutants bench
+.PHONY: demo test slow oldest gpu-check lint docs mutants bench
 .DEFAULT_GOAL := demo
 
 .venv/installed: pyproject.toml Makefile
@@ -19,7 +19,10 @@ demo: .venv/installed
 	$(BIN)/lightning-unlearn demo
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+slow: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow
 
 .venv/oldest: .venv/installed
 	rm -rf $@

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import lightning as L
@@ -34,10 +35,15 @@ class People(Dataset):
         number = self.numbers[index]
         assert number not in self.erased, f"row {number} was read after it was erased"
         self.read.append(number)
-        label = number % CLASSES
-        values = torch.randn(FEATURES, generator=torch.Generator().manual_seed(number)) / 2
-        values[label] += 2
-        return values, label
+        return _values(number, torch.get_default_dtype()).clone(), number % CLASSES
+
+
+@cache
+def _values(number, dtype):
+    with torch.inference_mode(False):
+        values = torch.randn(FEATURES, dtype=dtype, generator=torch.Generator().manual_seed(number)) / 2
+        values[number % CLASSES] += 2
+    return values
 
 
 class Net(L.LightningModule):

@@ -109,7 +109,8 @@ def test_a_forgotten_key_is_dropped_before_the_pipeline_shuffles_or_decodes_it()
     assert same_bits(model, fit(write_shards(without=[2, 33], folder="fewer"))[1])
 
 
-def test_a_streaming_hugging_face_data_set():
+def test_a_streaming_hugging_face_data_set(monkeypatch):
+    monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, raising=False)
     table = datasets.Dataset.from_list([row | {"x": row["x"].tolist()} for row in Rows()])
     for number in range(3):
         table.shard(3, number).to_parquet(f"part-{number}.parquet")

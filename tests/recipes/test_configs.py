@@ -23,7 +23,7 @@ from recipes.resnet import Backbone, Classifier
 from tests.recipes.commands import QUIET, checked, run, unlearn
 from tests.support import ROOT, same_bits
 
-pytestmark = pytest.mark.filterwarnings("ignore:Training leaves noise")  # as it does on so few rows
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Training leaves noise")]  # as on so few rows
 RECIPES = ROOT / "recipes"
 SMALL = "shufflenet_v2_x0_5"  # 0.35M parameters, 1,024 features
 TRAIN, VAL = 32, 8

@@ -9,6 +9,8 @@ import pytest
 from recipes import ferrari_backdoor, ferrari_colour, ferrari_table
 from tests.support import ROOT, python
 
+pytestmark = pytest.mark.slow
+
 
 def figures_of(recipe, *options):
     (run,) = recipe.main([*map(str, options), "--seeds", "1", "--picture", "saliency.png"])

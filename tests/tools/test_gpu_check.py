@@ -13,6 +13,7 @@ from tools.gpu_check.running import run
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 
 
+@pytest.mark.slow
 def test_the_rehearsal_runs_every_check(capsys):
     assert check.main(["--rehearse"]) == 0, capsys.readouterr().out
     report = capsys.readouterr().out

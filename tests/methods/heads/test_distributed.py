@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 
 from lightning_unlearn import Ridge
@@ -9,6 +10,7 @@ from tests.methods.heads.runs import people_probe
 from tests.support import fitted, python, same_bits
 
 
+@pytest.mark.slow
 def test_both_ranks_end_with_one_head_and_one_certificate():
     python(Path(__file__).with_name("distributed_script.py"), "ddp")
     zero, one = torch.load("rank0.pt"), torch.load("rank1.pt")

@@ -72,6 +72,7 @@ def test_the_number_of_ranks_does_not_change_the_bits(tmp_path):
     assert bits(model) == bits(fit(tmp_path / "c", Data(gone), Chatty)[0])
 
 
+@pytest.mark.slow
 def test_nor_do_the_threads_that_lightning_deals_out_to_the_ranks():
     python(Path(__file__).with_name("threads_script.py"))
 
