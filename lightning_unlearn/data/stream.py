@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import partial
@@ -19,9 +20,10 @@ from lightning_unlearn.records.idsets import NO_IDS, Ids, union
 from lightning_unlearn.store.objects import reachable
 
 Named = tuple[list[str], Any]  # a sample, with the ids that were let through to make it
+Keys = tuple[Hashable, ...]
 
-# Set only while the library reads: the ids to drop, and the list that takes the others.
-_READING: ContextVar[tuple[frozenset[str], list[str], str | None] | None] = ContextVar("reading", default=None)
+# Set only while the library reads: the ids to drop, the list that takes the others, and the keys of earlier fits.
+_READING: ContextVar[tuple[frozenset[str], list[str], Keys] | None] = ContextVar("reading", default=None)
 
 
 class Stream(IterableDataset[Any]):
@@ -79,7 +81,7 @@ class Stream(IterableDataset[Any]):
             return iter(())  # it does not share itself out, so each worker would serve all of it
         return iter(self.dataset) if reading is None else self._kept(*reading)
 
-    def _kept(self, forgotten: frozenset[str], met: list[str], former: str | None) -> Iterator[Any]:
+    def _kept(self, forgotten: frozenset[str], met: list[str], former: Keys) -> Iterator[Any]:
         name, key, calls = None, self.id, callable(self.id)
         early = bool(forgotten) and key == "__key__"
         try:
@@ -93,11 +95,12 @@ class Stream(IterableDataset[Any]):
                     raise self._nameless(sample, number, name, error) from error
                 name = text
                 if name not in forgotten:
-                    if former is not None and isinstance(sample, Mapping) and str(sample.get(former, "")) in forgotten:
-                        raise UnlearningError(
-                            f"The sample {name!r} was forgotten as {sample[former]!r}, by its {former!r}. Give the "
-                            f"Stream `id={former!r}`, so that its samples have the ids that the ledger knows."
-                        )
+                    for other in former if forgotten else ():
+                        if (old := _id_under(other, sample)) in forgotten:
+                            raise UnlearningError(
+                                f"The sample {name!r} was forgotten as {old!r}, by its {other!r}. Give the Stream "
+                                f"`id={other!r}`, so that its samples have the ids that the ledger knows."
+                            )
                     met.append(name)
                     yield sample
         except UnlearningError:
@@ -122,6 +125,13 @@ class Stream(IterableDataset[Any]):
             "Give every sample an id. Put the Stream before any step that drops the id or makes batches, as in "
             "`wds.DataPipeline(Stream(samples, '__key__'), wds.to_tuple('jpg', 'cls'))`."
         )
+
+
+def _id_under(key: Hashable, sample: Any) -> str | None:
+    with suppress(Exception):  # it has no such key, or no id there
+        if not isinstance(sample, Mapping) or key in sample:
+            return as_text(sample[key])
+    return None
 
 
 def _place(previous: str | None) -> str:
@@ -202,10 +212,10 @@ def refuse_unfollowed(loaders: Iterable[Any], what: str) -> None:
 class NamedSamples(IterableDataset[Named]):
     """The samples of a data set that has Streams in it, without the forgotten ones.
 
-    `former` is the key that named them in an earlier fit, if that was another.
+    `former` has the other keys that named them in earlier fits.
     """
 
-    def __init__(self, dataset: Any, forgotten: Ids, former: str | None = None) -> None:
+    def __init__(self, dataset: Any, forgotten: Ids, former: Keys = ()) -> None:
         self.dataset, self._former = dataset, former
         self._forgotten = frozenset(map(as_text, forgotten.tolist()))
 
@@ -239,9 +249,7 @@ class Screened:
     Its other attributes are those of the user's loader.
     """
 
-    def __init__(
-        self, source: StreamSource, forgotten: Ids, *, no_lone: bool = False, former: str | None = None
-    ) -> None:
+    def __init__(self, source: StreamSource, forgotten: Ids, *, no_lone: bool = False, former: Keys = ()) -> None:
         self.source, loader = source, source.loader
         collate = partial(_collated, loader.collate_fn, loader.batch_size is not None, no_lone)
         self._loader = source.reading(NamedSamples(loader.dataset, forgotten, former), collate)

@@ -31,7 +31,7 @@ from lightning_unlearn.engine.habits import Habits
 from lightning_unlearn.engine.leftovers import steers_by_metrics
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.method import Method, algorithm_of
-from lightning_unlearn.engine.naming import check_names, key_of
+from lightning_unlearn.engine.naming import SAME_NAMES, UNNAMED, check_names, namings_of
 from lightning_unlearn.engine.needs import Loop
 from lightning_unlearn.engine.queued import barred_ids
 from lightning_unlearn.engine.rehearsal import Rehearsal
@@ -198,7 +198,8 @@ class Fitting:
                 run.opaque = screen(loader, run, self.method.ids, None, "the training data")
             return False
         check_scheme(rows.scheme, facts.scheme, "the training data")
-        check_names(run.history, rows, self.method.ids)
+        if check_names(run.history, rows, self.method.ids, "the training data"):
+            facts.assumptions += [] if SAME_NAMES in facts.assumptions else [SAME_NAMES]
         memory = Memory.of(self.trainer)
         if facts.scheme is None:
             memory.roots = rows.roots
@@ -274,15 +275,17 @@ class Fitting:
         facts.steered |= steers_by_metrics(self.trainer)
         trained = None
         if rows is not None and self.served is not None:
-            facts.scheme, facts.ids_key = rows.scheme.after(facts.scheme), facts.ids_key or key_of(self.method.ids)
+            facts.scheme = rows.scheme.after(facts.scheme)
+            facts.namings = [*dict.fromkeys(facts.namings + namings_of(rows, self.method.ids))]
             merged = merge([(history.trained, history.counts), self.served])
             if not (np.array_equal(merged[0], history.trained) and np.array_equal(merged[1], history.counts)):
                 trained = history.trained, history.counts = merged
         elif stream is not None:
             facts.scheme, facts.stream_key = facts.scheme or SCHEME, facts.stream_key or stream.source.key
+            facts.namings = [*dict.fromkeys(facts.namings + [UNNAMED] * (stream.source.key is None))]
             trained = stream.news() if self.needs.loop is Loop.OWN else None
         names: tuple[str, ...] = ("method", "state", "tracked", "callback", "scheme", "eval_modules", "assumptions")
-        names += ("marks", "split_of", "finders", "steered", "frozen", "constants", "ids_key", "stream_key")
+        names += ("marks", "split_of", "finders", "steered", "frozen", "constants", "namings", "stream_key")
         changes = {name: getattr(facts, name) for name in names}
         self.ranks.on_zero(lambda: ledger.create(history) if self.is_new else ledger.record_fit(trained, **changes))
         self.is_new = False

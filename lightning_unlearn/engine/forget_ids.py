@@ -15,6 +15,7 @@ from lightning_unlearn.data.rows import Rows, why_opaque
 from lightning_unlearn.data.stream import Stream, StreamSource
 from lightning_unlearn.data.wrappers import Beneath
 from lightning_unlearn.engine.marks import share_a_field
+from lightning_unlearn.engine.naming import check_names
 from lightning_unlearn.engine.positions import mark, reordered
 from lightning_unlearn.engine.streaming import SCHEME
 from lightning_unlearn.errors import UnlearningError
@@ -73,6 +74,7 @@ def _ids_of_rows(forget: Any, source: IdSource, history: History, known: Roots |
         return ids
     rows = Rows.of(loader, source, known)
     check_scheme(replace(rows.scheme, classes={}), scheme, "the forget set")  # no label is read
+    check_names(history, rows, source, "the forget set")
     foreign = rows.scheme.positions and not (known and known.include(rows.roots))
     if foreign and reordered(history, rows.roots, rows.ids, known, loader):
         raise _another_data_set()

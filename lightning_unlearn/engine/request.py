@@ -25,7 +25,7 @@ from lightning_unlearn.engine.habits import note_written_constants
 from lightning_unlearn.engine.loading import load_model
 from lightning_unlearn.engine.memory import Memory
 from lightning_unlearn.engine.method import Method, algorithm_of
-from lightning_unlearn.engine.naming import key_of
+from lightning_unlearn.engine.naming import namings_of
 from lightning_unlearn.engine.needs import Loop
 from lightning_unlearn.engine.queued import close_tickets
 from lightning_unlearn.engine.randomness import drawing_anew
@@ -138,7 +138,8 @@ class Request:
 
     def _adopt(self, rows: Rows | None, served: tuple[Ids, Counts], digests: Digests) -> History:
         scheme = None if rows is None else rows.scheme
-        facts = Facts(self.method.name, digests.each, scheme=scheme, ids_key=key_of(self.method.ids), adopted=True)
+        facts = Facts(self.method.name, digests.each, scheme=scheme, adopted=True)
+        facts.namings = namings_of(rows, self.method.ids)
         facts.split_of = split_of(rows.roots) if rows is not None and rows.scheme.positions else None
         facts.assumptions.append("The model was trained without this library, and no earlier request is outstanding.")
         facts.assumptions += [] if rows is None else apart(rows)

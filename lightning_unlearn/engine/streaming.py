@@ -15,7 +15,7 @@ from lightning_unlearn.data.ids import check_scheme
 from lightning_unlearn.data.shards import check_whole
 from lightning_unlearn.data.stream import Screened, StreamSource
 from lightning_unlearn.data.tally import Tally
-from lightning_unlearn.engine.naming import SAME_NAMES, first_key
+from lightning_unlearn.engine.naming import SAME_NAMES, UNNAMED, earlier_namings
 from lightning_unlearn.engine.ranks import Ranks
 from lightning_unlearn.errors import UnlearningError
 from lightning_unlearn.records.history import History, Scheme
@@ -88,8 +88,8 @@ class Streaming:
                 check_whole(path)
                 self._checked.add(path)
         assumed = facts.assumptions if self.fitting else self.run.assumptions
-        self.former = None if source.key == repr(first_key(facts)) else first_key(facts)
-        renamed = [SAME_NAMES] if self.former is not None else []
+        self.former = tuple(key for key in earlier_namings(facts) if repr(key) != (source.key or repr(UNNAMED)))
+        renamed = [SAME_NAMES] if self.former else []
         assumed += [sentence for sentence in (STILL_HELD, _THROUGH, *renamed) if sentence not in assumed]
         # Dropping rows may leave a last batch that BatchNorm refuses.
         self.no_lone = len(self.run.forgotten) > 0 and (source.loader.batch_size or 1) > 1 and self.run.has_batch_norm

@@ -15,6 +15,7 @@ from lightning_unlearn.data.samplers import custom_sampler
 from lightning_unlearn.data.several import SeveralRows, is_several, why_unlisted
 from lightning_unlearn.data.sources import Ability, why_unable
 from lightning_unlearn.data.stream import Screened, StreamSource, refuse_unfollowed
+from lightning_unlearn.engine.naming import check_names
 from lightning_unlearn.engine.needs import Needs
 from lightning_unlearn.engine.ranks import Ranks
 from lightning_unlearn.engine.run import Run
@@ -78,7 +79,7 @@ def why_underived(run: Run, loader: Any, rows: Rows | None) -> str | None:
     )
 
 
-def retain_from_fit(run: Run, loader: Any, rows: Rows | None, served: Ids) -> None:
+def retain_from_fit(run: Run, loader: Any, rows: Rows | None, served: Ids, ids: IdSource) -> None:
     """Set `run.rows` to the rows that `fit` trained on, less everything forgotten so far. Some rank has `served`."""
     history = run.history
     if loader is None:
@@ -93,6 +94,7 @@ def retain_from_fit(run: Run, loader: Any, rows: Rows | None, served: Ids) -> No
     if (problem := why_underived(run, loader, rows)) or rows is None:
         raise UnlearningError(problem)
     check_scheme(rows.scheme, history.facts.scheme, "the training data")
+    check_names(history, rows, ids, "the training data")
     run.rows = _retained(run, rows, served)
     if len(absent := without(without(history.trained, served), run.forgotten)):
         raise UnlearningError(
@@ -119,6 +121,7 @@ def retain_as_given(run: Run, retain: Any, ids: IdSource, known: Roots | None) -
         run.opaque = screen(retain, run, ids, known, "`retain`")
     else:
         check_scheme(rows.scheme, scheme, "`retain`")
+        check_names(run.history, rows, ids, "`retain`")
         run.rows = _retained(run, rows, union([rows.ids]))
     if rows is None or scheme is None or (scheme.positions and not (known and known.include(rows.roots))):
         run.assumptions.append("The data given as `retain` holds no forgotten row, and only rows that were trained on.")

@@ -118,7 +118,7 @@ class Withdrawal(Scope):
     def _retain(self, known: Roots | None, served: Ids) -> None:
         run, ids = self.run, self.method.ids
         if self.arguments.retain is None:
-            training_data.retain_from_fit(run, self.loader, self.rows, served)
+            training_data.retain_from_fit(run, self.loader, self.rows, served, ids)
         else:
             training_data.retain_as_given(run, self.arguments.retain, ids, known)
         run.validation = training_data.validation_without(run, self.arguments.sources.val_loaders, ids, known)

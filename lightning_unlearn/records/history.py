@@ -36,7 +36,7 @@ class Facts:
     secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)  # keys the request digests
     scheme: Scheme | None = None
     tracked: bool = True  # false once a fit read rows that have no ids, such as a bare stream's
-    ids_key: str | None = None  # the attribute or column that `ids=` first named
+    namings: list[str] = field(default_factory=list)  # the ways in which `ids=` has named rows
     stream_key: str | None = None  # the key that gave a Stream's samples their ids
     stream_varies: bool = False  # an epoch of a Stream may have had only some of its ids
     adopted: bool = False
