@@ -62,11 +62,21 @@ class Reader(Dataset[Any]):
 
     def __init__(self, rows: Rows) -> None:
         self.dataset, self.collate, self.batched = rows.source.dataset, rows.source.collate_fn, bool(rows.batch_size)
+        self._has_read = False
 
     def __getitem__(self, order: tuple[int, Indices]) -> Any:
         self.seed(order[0])
         items = self.items(order[1].tolist())
-        return self.collate(items if self.batched else items[0])
+        batch = self.collate(items if self.batched else items[0])
+        return self[order] if self.made_generators() else batch
+
+    def made_generators(self) -> bool:
+        """Whether the first read has made any, as Hugging Face's collators do. It was then not seeded."""
+        if self._has_read:
+            return False
+        self._has_read, before = True, self.generators
+        del self.generators
+        return list(map(id, self.generators)) != list(map(id, before))
 
     @cached_property
     def generators(self) -> list[Any]:

@@ -64,10 +64,9 @@ class _Digester(Reader):
 
     def __getitem__(self, chunk: Any) -> tuple[bytes, bool]:
         if self._unsteady is None:
-            self._unsteady = set()
-            for row in self._probed:
-                first, second = (dict(self._read(row, seeded=True)) for _ in range(2))
-                self._unsteady |= {path for path in first | second if first.get(path) != second.get(path)}
+            self._unsteady = self._probe()
+            if self.made_generators():
+                self._unsteady = self._probe()
             self._draws = bool(self.generators)
         if not self._draws:  # seeding takes longer than reading a row from memory, so first see whether any draws
             seed_host(0)
@@ -75,6 +74,13 @@ class _Digester(Reader):
             seed_host(0)
             self._draws = draws != _next_draws()
         return self._digests(chunk) if self._draws else digests, not self._unsteady
+
+    def _probe(self) -> set[str]:
+        unsteady = set()
+        for row in self._probed:
+            first, second = (dict(self._read(row, seeded=True)) for _ in range(2))
+            unsteady |= {path for path in first | second if first.get(path) != second.get(path)}
+        return unsteady
 
     def _digests(self, chunk: list[_Row]) -> bytes:
         digests = []
