@@ -176,11 +176,12 @@ class Replay:
     def _finish(self, shard: int, prefix: str) -> None:
         """Run a shard's stages from its last sound one on."""
         chain, sound = self.chains[shard], self._findings[shard].sound
+        final = self.recipe.layout["slices"] - 1  # a chain that ends before it may go on, when rows are added
         for place in range(sound, len(chain)):
             log = partial(self._log, f"{prefix}shard_{shard}/", self._steps(chain[:place]))
             # Reading it back makes an unbroken run and a resumed one the same computation.
             before = self._files.read_back(chain[place - 1]) if place else None
-            self._train(chain[place], before, log, last=place == len(chain) - 1)
+            self._train(chain[place], before, log, last=chain[place].number == final)
         snapshot = self._files.read_back(chain[-1])
         self.members.take(shard, snapshot.weights)
         self._platforms += snapshot.platforms
