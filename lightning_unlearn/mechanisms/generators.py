@@ -88,7 +88,7 @@ def _named_globals(values: list[Any], closed: tuple[type, ...]) -> list[Any]:
     found, seen, todo = [], set(), [*values, *dict.fromkeys(map(type, values))]
     while todo:
         value = todo.pop()
-        if isinstance(value, type | FunctionType) and value not in seen and _is_users(value.__module__):
+        if isinstance(value, type | FunctionType) and value not in seen and is_users_module(value.__module__):
             seen.add(value)
             named = [*vars(value).values(), *value.__bases__] if isinstance(value, type) else _globals_of(value)
             named = [part.__func__ if isinstance(part, staticmethod | classmethod) else part for part in named]
@@ -103,12 +103,12 @@ def _globals_of(function: FunctionType) -> list[Any]:
         names += (code := codes.pop()).co_names
         codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
     values = [function.__globals__.get(name) for name in names]
-    modules = [value for value in values if isinstance(value, ModuleType) and _is_users(value.__name__)]
+    modules = [value for value in values if isinstance(value, ModuleType) and is_users_module(value.__name__)]
     return [*values, *(vars(module).get(name) for module in modules for name in names)]
 
 
 @cache
-def _is_users(module: str | None) -> bool:
+def is_users_module(module: str | None) -> bool:
     """Whether a module is no part of Python or of an installed package."""
     package = str(module).partition(".")[0]
     folders = Path(getattr(sys.modules.get(package), "__file__", None) or "").parts

@@ -13,13 +13,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_unlearn._lightning.shadows import ignore, shadowed, without_hooks
-from lightning_unlearn.engine.attributes import Watch
 from lightning_unlearn.engine.run import Run
 from lightning_unlearn.errors import UnlearningError, first_few
 from lightning_unlearn.methods.sharded.inventory import NOTHING, Entry, attributes
 from lightning_unlearn.methods.sharded.members import Members, Start, checksums_of, not_finite
 from lightning_unlearn.methods.sharded.origin import Origin, copy_of
 from lightning_unlearn.methods.sharded.platforms import Platform
+from lightning_unlearn.methods.sharded.prelude import before_preludes, users_hooks
 from lightning_unlearn.methods.sharded.stages import Stage, Stages, delete
 from lightning_unlearn.methods.sharded.sums import Sum, changes_of
 from lightning_unlearn.methods.sharded.user_code import names_from
@@ -58,7 +58,7 @@ class InPlace(Members):
         model = self._model
         with ExitStack() as stack:
             stack.callback(scrub_model, model)
-            stack.callback(Watch(model).undo)
+            stack.enter_context(before_preludes(model))
             stack.callback(Snapshot(model, self.origin.base).restore)
             for held in vars(model).values():
                 if isinstance(held, Optimizer | LRScheduler):
@@ -89,15 +89,17 @@ class InPlace(Members):
 
     def renew(self) -> None:
         self._names = set(named_state(self._model))
-        surroundings = self._surroundings(self._model)
         # A stage's own hooks set these again, and a new process has yet to run them.
         again = names_from(type(self._model), "on_fit_start", "on_train_start").stored
-        for full, layer, name in attributes(self._model):
-            held = surroundings.pop(full)
-            if (layer is not self._model or name not in again) and (setting := _setting(layer, name, held)):
-                surroundings[full] = setting
+        with before_preludes(self._model):
+            surroundings = self._surroundings(self._model)
+            for full, layer, name in attributes(self._model):
+                held = surroundings.pop(full)
+                if (layer is not self._model or name not in again) and (setting := _setting(layer, name, held)):
+                    surroundings[full] = setting
         with self.lend(0) as member:
             digests = self._settings(member, surroundings) | {"layers": self._layers(member)}
+            digests |= {"hooks": digest(hooks)[:16]} if (hooks := users_hooks(member)) else {}
         self._starts = dict.fromkeys(range(self.shards), Start(digests, [], not_finite(self.origin.state_dict)))
 
     @contextmanager
@@ -212,5 +214,8 @@ def _setting(layer: nn.Module, name: str, held: Entry) -> Entry | None:
     """What counts of a plain attribute. Generating and saving leave flags and text in Hugging Face's objects."""
     value = vars(layer)[name]
     if any(type(part).__module__.startswith(("transformers.", "peft.")) for part in (layer, value)):
-        held = Entry(held.arrays, held.reals, {path: text for path, text in held.others.items() if text.isdecimal()})
+        others = {path: text for path, text in held.others.items() if text.isdecimal()}
+        if isinstance(kernel := getattr(value, "_attn_implementation", None), str):  # each rounds in its own way
+            others["attention"] = kernel
+        held = Entry(held.arrays, held.reals, others)
     return None if name in (STAMP, "generation_config") or held == NOTHING else held

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.hooks import RemovableHandle
 from torchmetrics import Metric
 
 from lightning_unlearn._namespaces import either
@@ -27,6 +28,7 @@ from lightning_unlearn.store.state import digest, named_modules, named_tensors
 
 CLOSED = (Dataset, DataLoader, either(LightningDataModule, Trainer, Logger))  # data, or the run itself
 
+_PASSED_OVER = (*CLOSED, Metric, os.PathLike, RemovableHandle)  # a handle's number counts the hooks of the process
 _SIMPLE = (type(None), int, str, bytes, complex, range, slice, Enum, np.generic, torch.dtype)
 _LOCATION = re.compile(r"(^|[\W_])(dir|directory|dirpath|path|folder|root|file|filename|url|uri)s?\W*$", re.IGNORECASE)
 _BUILT_IN = (vars(LightningModule()).keys() | {"_hparams_initial", "_hparams_name"}) - {"_automatic_optimization"}
@@ -92,7 +94,7 @@ def entry(name: str, value: Any, skipped: set[int]) -> Entry:
         elif isinstance(value, _SIMPLE):
             if not (isinstance(value, str) and _LOCATION.search(path)):
                 found.others[path] = repr(value)
-        elif id(value) in skipped or id(value) in above or isinstance(value, (*CLOSED, Metric, os.PathLike)):
+        elif id(value) in skipped or id(value) in above or isinstance(value, _PASSED_OVER):
             continue
         elif isinstance(value, Tensor) and value.ndim == 0:
             found.reals[path] = digest(value)

@@ -20,6 +20,7 @@ from lightning_unlearn.methods.sharded.base import Staged, StagedFit
 from lightning_unlearn.methods.sharded.in_place import InPlace
 from lightning_unlearn.methods.sharded.members import base_of
 from lightning_unlearn.methods.sharded.origin import Origin, find_origin
+from lightning_unlearn.methods.sharded.prelude import Prelude
 from lightning_unlearn.methods.sharded.recipe import Budget, Recipe
 from lightning_unlearn.methods.sharded.replay import Replay
 from lightning_unlearn.modules.sharded import ShardedModule
@@ -69,7 +70,8 @@ class MergedShards(Staged):
     def prepare(self, run: Run) -> Training:
         reset_attributes(run, trains=True)  # validation of the merged model may have left what every shard has learnt
         replay = self._fit_plan(run)
-        return _Merging(run, replay, run.history.facts.state | replay.recipe.state() | {"scale": self.scale})
+        state = run.history.facts.state | replay.recipe.state() | {"scale": self.scale}
+        return _Merging(run, replay, state, Prelude(run.model))
 
     def check(self, run: Run) -> Replay:
         self._refuse_changes(run.history.facts.state, {"scale": self.scale})
@@ -118,6 +120,7 @@ class MergedShards(Staged):
 class _Merging(StagedFit):
     """The epochs belong to the stages. The one of the user's Trainer has no step, so the module does not hear of it."""
 
+    prelude: Prelude
     _hidden: ExitStack = field(default_factory=ExitStack)
     _merged: dict[str, str] = field(default_factory=dict)
 
@@ -126,8 +129,15 @@ class _Merging(StagedFit):
 
     def train(self) -> None:
         self._hidden.close()
-        self.run.ranks.on_zero(lambda: self._origin.keep(self.run))
-        super().train()
+        self.prelude.end()
+        run, earlier = self.run, self.run.history.facts.state
+        run.ranks.on_zero(lambda: self._origin.keep(run))
+        try:
+            super().train()
+        except UnlearningError:
+            if earlier and run.ranks.rank == 0:  # requests go on with the settings that made the model
+                run.lineage.ledger.update(state=earlier)
+            raise
         self._hidden.enter_context(without_hooks(self.run.model, "on_train_epoch_end"))
         self._merged = self._note()  # validation may yet fail, and the user try again with this model
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from lightning_unlearn import UnlearningError
 from lightning_unlearn.store.state import named_state
@@ -78,6 +78,40 @@ def test_a_persons_rows_share_a_stage_and_new_rows_train_their_shard_alone(tmp_p
     assert bits(model) == bits(fit(tmp_path / "b", loader(newcomer + names))[0])
     assert later.unlearn(newcomer[:1]).num_forgotten == 3
     assert set(stage_files(tmp_path / "a").values()) == before
+
+
+def test_new_rows_may_fill_a_last_slice_that_was_empty(tmp_path):
+    old, new = placed(0, 0)[:3], placed(0, 2)[:3]
+    model, _ = fit(tmp_path / "a", loader(old))
+    trainer(tmp_path / "a").fit(model, loader(old + new))
+    assert bits(model) == bits(fit(tmp_path / "b", loader(old + new))[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*trains every shard again")
+@pytest.mark.parametrize(("lr", "scale"), [(0.05, 1e300), (1e15, 1.0)], ids=["scale", "rate"])
+def test_a_later_fit_that_overflows_leaves_the_settings_for_requests(tmp_path, lr, scale):
+    names = NAMES[:12]
+    model, fitted = fit(tmp_path, loader(names), merged={"slices": 1})
+    with pytest.raises(UnlearningError, match=r"overflow|not finite"):
+        fit(tmp_path, loader(names), lambda: Member(lr), {"slices": 1, "scale": scale})
+    fitted.unlearn(names[:1]).verify(model)
+    assert cost(fitted)["stages"] == 1 and len(stage_files(tmp_path)) == 2
+
+
+def test_a_generator_that_the_collation_makes_at_its_first_call_is_seeded(tmp_path):
+    class Masking:
+        generator = None
+
+        def __call__(self, rows):
+            self.generator = self.generator or torch.Generator().manual_seed(7)
+            inputs, labels = default_collate(rows)
+            return inputs * torch.rand(inputs.shape, generator=self.generator), labels
+
+    names, gone = NAMES[:12], placed(1, names=NAMES[:12])[:1]
+    model, fitted = fit(tmp_path / "a", loader(names, collate_fn=Masking()), merged={"slices": 1})
+    assert fitted.unlearn(gone).parameters["bit_identical"] and cost(fitted)["stages"] == 1
+    fresh, _ = fit(tmp_path / "b", loader(without(gone, names), collate_fn=Masking()), merged={"slices": 1})
+    assert bits(model) == bits(fresh)
 
 
 @pytest.mark.parametrize("lost", ["the sum", "the old stage"])

@@ -111,3 +111,10 @@ def test_a_language_model_in_use_forgets_and_its_base_is_stored_once(tmp_path):
     assert base < sum(sizes) < 1.5 * base
     for path in stage_files(tmp_path / "a").values():
         assert all("lora_" in name for name in torch.load(path)["snapshot"]["weights"])
+
+
+def test_another_attention_kernel_is_another_start(tmp_path):
+    model, fitted = fit(tmp_path, loader(), Classifier, {"slices": 1})
+    model.bert.set_attn_implementation("eager")
+    with pytest.warns(UserWarning, match=r"trains 1 stored stages again.*config"):
+        fitted.unlearn(PEOPLE[:1])
