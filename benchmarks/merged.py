@@ -12,6 +12,7 @@ import logging
 import platform
 import warnings
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -22,83 +23,99 @@ from benchmarks.merged_runs import Runs, Setting
 from benchmarks.merged_tasks import TASKS
 from lightning_unlearn.accounting.sharding import expected_cost, expected_merged_cost
 
+SHARDS, SLICES = 8, 8  # with which a person costs under a tenth of one pass
+
 
 @dataclass(frozen=True)
 class Study:
-    """What is tried for one task. A pilot may have fewer shards than the headline, of about the same size."""
+    """What is tried for one task.
+
+    Attributes:
+        baselines: The best of all is compared with `few`, and the best of those that make one pass with `many`.
+        few: Settings with few shards, under which a person should cost a tenth of the best baseline at most.
+        many: A setting with `SHARDS` and `SLICES`, from which the curves start.
+    """
 
     baselines: tuple[Setting, ...]
-    pilots: tuple[Setting, ...]
-    shards: int
-    slices: int
+    few: tuple[Setting, ...]
+    many: Setting
     scales: tuple[float, ...]
-    other_shards: tuple[int, ...] = ()
-    sizes: tuple[int, ...] = ()
+    other_shards: tuple[int, ...]
 
 
 STUDIES = {
     "lm": Study(
-        baselines=(Setting(2e-3, 16, 1), Setting(6e-3, 16, 1)),
-        pilots=tuple(Setting(rate, 16, 1, 2, 2, people=150) for rate in (2e-3, 6e-3, 1.2e-2)),
-        shards=7,
-        slices=8,
-        scales=(1.0, 1.05, 1.1),
+        baselines=(Setting(6e-3, 16, 1), Setting(5e-3, 16, 2), Setting(4e-3, 16, 3, beta=0.95)),
+        few=(Setting(6e-3, 16, 1, 3, 16), Setting(6e-3, 16, 1, 2, 16)),
+        many=Setting(6e-3, 16, 1, SHARDS, SLICES),
+        scales=(1.0, 1.1),
+        other_shards=(32,),
     ),
     "classifier": Study(
-        baselines=(Setting(3e-3, 32, 1), Setting(1e-2, 32, 1), Setting(3e-3, 32, 1, head=5)),
-        pilots=(Setting(5e-3, 32, 1, 8, 4), Setting(1e-2, 32, 1, 8, 4), Setting(3e-3, 32, 1, 8, 8, head=20)),
-        shards=8,
-        slices=4,
-        scales=(1.0, 1.5),
-        other_shards=(2, 4, 16, 32),
-        sizes=(10, 100),
+        baselines=(Setting(3e-3, 32, 1), Setting(3e-3, 32, 3), Setting(2e-3, 32, 5)),
+        few=(
+            Setting(3e-3, 32, 1, 2, 16),
+            Setting(1.5e-3, 32, 1, 2, 16, head=3),
+            Setting(5e-3, 32, 1, 2, 16, head=4, beta=0.95),
+            Setting(3e-3, 32, 1, 3, 2),
+            Setting(3e-3, 32, 1, 4, 1),
+        ),
+        many=Setting(5e-3, 32, 1, SHARDS, SLICES),
+        scales=(1.0, 1.25),
+        other_shards=(4, 16, 32),
     ),
 }
 
 
+def tuned(runs, settings, scales):
+    """The setting and the scale that are best on validation."""
+    return min(product(settings, scales), key=lambda pair: runs.merged(pair[0], "validation", pair[1]))
+
+
 def scores(runs, setting, scales):
     """On the test rows, at the scale that is best on validation."""
-    scale = min(scales, key=lambda scale: runs.merged(setting, "validation", scale))
+    _, scale = tuned(runs, [setting], scales)
     return {"scale": scale, "merged": runs.merged(setting, "test", scale), **runs.apart(setting, "test")}
 
 
-def seconds_for_one(runs, setting, scale):
-    """The mean over all people, from a line through timed requests' seconds against their steps."""
-    timed = runs.requests(setting, scale, 4)
+def compare(runs, baselines, settings, scales):
+    """Print the best of each side. Return them, with the scores and what one person costs in seconds.
+
+    That is the mean over all people, from a line through some timed requests' seconds against their steps.
+    """
+    (baseline, _), (setting, scale) = tuned(runs, baselines, [1.0]), tuned(runs, settings, scales)
+    found, whole, retraining = scores(runs, setting, scales), runs.merged(baseline, "test"), runs.seconds(baseline)
+    timed = runs.requests(setting, scale, 3)
     line = np.polynomial.Polynomial.fit(*([cost[name] for cost in timed] for name in ("steps", "seconds")), 1)
-    return float(line(np.mean(runs.steps_by_person(setting))))
+    seconds = float(line(np.mean(runs.steps_by_person(setting))))
+    print(f"\n{runs.task.name}\nbaseline ({baseline}): {whole:.3f} in {retraining:.0f} s\n{setting}: {found}")
+    print(f"fit: {runs.seconds(setting):.0f} s. One person: {seconds:.1f} s, {retraining / seconds:.1f} times faster")
+    if runs.task is TASKS["lm"]:
+        base = runs.base("test")
+        print(f"base: {base:.3f}. Share of the gain: {(base - found['merged']) / (base - whole):.1%}")
+    return baseline, setting, found | {"seconds": seconds}
 
 
 def study(name, runs):
-    """Print a task's figures, and return its points by shards and by request size."""
+    """Print a task's figures, and return its points by shards and by request size, beside a baseline of one pass."""
     plan = STUDIES[name]
-    baseline = min(plan.baselines, key=lambda setting: runs.merged(setting, "validation"))
-    pilot = min(plan.pilots, key=lambda setting: runs.merged(setting, "validation"))
-    setting = Setting(pilot.rate, pilot.batch_size, pilot.epochs, plan.shards, plan.slices, head=pilot.head)
-    whole, retraining, found = runs.merged(baseline, "test"), runs.seconds(baseline), scores(runs, setting, plan.scales)
-    seconds = seconds_for_one(runs, setting, found["scale"])
-    print(f"\n{runs.task.name}\nbaseline ({baseline}): {whole:.3f} in {retraining:.0f} s\n{setting}: {found}")
-    print(f"fit: {runs.seconds(setting):.0f} s. One person: {seconds:.1f} s, {retraining / seconds:.1f} times faster")
+    best, few, with_few = compare(runs, plan.baselines, plan.few, plan.scales)
+    once, many, with_many = compare(runs, [one for one in plan.baselines if one.epochs == 1], [plan.many], plan.scales)
     if name == "lm":
-        base = runs.base("test")
-        print(f"base: {base:.3f}. Share of the gain: {(base - found['merged']) / (base - whole):.1%}")
-        print(f"latency: {runs.latency(baseline, setting)}\nmegabytes: {runs.disk(setting)}")
-        print(runs.exposure(setting.rate, skipping=False), runs.exposure(setting.rate, skipping=True), sep="\n")
+        print(f"latency: {runs.latency(best, many)}\nmegabytes: {runs.disk(many)}")
+        print(runs.exposure(many.rate, skipping=False), runs.exposure(many.rate, skipping=True), sep="\n")
     else:
-        print(f"rows dealt to people at random: {scores(runs, replace(setting, mixed=True), plan.scales)}")
+        print(f"rows dealt to people at random: {scores(runs, replace(few, mixed=True), plan.scales)}")
 
-    found["share"] = seconds / retraining
-    by_shards = {1: dict.fromkeys(("merged", "ensemble", "alone"), whole), plan.shards: found}
-    by_shards |= {count: scores(runs, replace(setting, shards=count), plan.scales) for count in plan.other_shards}
-    by_size = {1: found} | {size: runs.request_for(setting, found["scale"], size, "test") for size in plan.sizes}
-    by_size = {size: {"share": point.get("seconds", 0) / retraining} | point for size, point in by_size.items()}
+    whole = dict.fromkeys(("merged", "ensemble", "alone"), runs.merged(once, "test"))
+    by_shards = {1: whole, few.shards: with_few, SHARDS: with_many}
+    by_shards |= {count: scores(runs, replace(many, shards=count), plan.scales) for count in plan.other_shards}
+    by_size = {1: with_many} | {size: runs.request_for(many, with_many["scale"], size, "test") for size in (10, 100)}
     for label, points in (("shards", by_shards), ("people", by_size)):
         for at, point in sorted(points.items()):
-            print(
-                at,
-                label,
-                {key: round(point[key], 3) for key in ("merged", "ensemble", "alone", "share") if key in point},
-            )
+            point |= {"share": point["seconds"] / runs.seconds(once)} if "seconds" in point else {}
+            shown = [key for key in ("merged", "ensemble", "alone", "share") if key in point]
+            print(at, label, {key: round(point[key], 3) for key in shown})
     return by_shards, by_size
 
 
@@ -109,9 +126,8 @@ def draw(results, path):
     units = {"lm": "Language model: test loss", "classifier": "Classifier: test error (%)"}
     figure = Figure(figsize=(9, 2.6 * (len(results) + 1)), layout="constrained")
     *rows, costs = figure.subplots(len(results) + 1, 2, sharex="col", sharey="row")
-    plan = STUDIES[list(results)[-1]]
     grids = np.arange(1, 33), np.arange(1, 101)
-    requests = [(count, plan.slices, 1) for count in grids[0]], [(plan.shards, plan.slices, m) for m in grids[1]]
+    requests = [(count, SLICES, 1) for count in grids[0]], [(SHARDS, SLICES, m) for m in grids[1]]
     for axes, grid, each in zip(costs, grids, requests, strict=True):
         axes.loglog(grid, [expected_merged_cost(*request) for request in each], label="MergedShards")
         axes.loglog(grid, [expected_cost(*request) for request in each], label="SISA")
@@ -123,7 +139,7 @@ def draw(results, path):
             at = sorted(points)
             for key, label in labels.items():
                 axes.plot(at, [points[x][key] for x in at], "o-", label=label)
-            axes.axhline(columns[0][1]["merged"], color="gray", linestyle="--", label="One adapter on all rows")
+            axes.axhline(columns[0][1]["merged"], color="gray", linestyle="--", label="One adapter, one pass")
             shares = {x: points[x]["share"] for x in at if "share" in points[x]}
             cost.plot(list(shares), list(shares.values()), f"k{marker}", mfc="none", label=f"Timed: {TASKS[name].name}")
     for axes, ticks, label in zip(
@@ -136,9 +152,7 @@ def draw(results, path):
         axes.grid(alpha=0.25)
     costs[0].set_ylabel("Cost, as a share of retraining")
     rows[0][0].legend(fontsize="small")
-    costs[1].legend(
-        fontsize="small", title=f"Formulas: {plan.shards} shards, {plan.slices} slices", title_fontsize="small"
-    )
+    costs[1].legend(fontsize="small", title=f"Formulas: {SHARDS} shards, {SLICES} slices", title_fontsize="small")
     figure.savefig(path, dpi=100)
     print(f"plot: {path}")
 

@@ -39,10 +39,12 @@ class Setting:
     people: int = PEOPLE
     head: int = 1
     mixed: bool = False
+    beta: float = 0.999
 
     def __str__(self):
         text = "rate {}, batch {}, epochs {}, shards {}, slices {}, people {}".format(*astuple(self))
-        return text + f", head {self.head}" * (self.head != 1) + ", mixed" * self.mixed
+        text += f", head {self.head}" * (self.head != 1) + f", beta {self.beta}" * (self.beta != 0.999)
+        return text + ", mixed" * self.mixed
 
 
 def timed(work):
@@ -66,7 +68,10 @@ class Runs:
         self.task, self.wordnet, self.folder = task, wordnet, folder
         folder.mkdir(parents=True, exist_ok=True)
         self._file = folder / "results.json"
-        self.results = json.loads(self._file.read_text()) if self._file.exists() else {}
+        self.results = self._stored()
+
+    def _stored(self):
+        return json.loads(self._file.read_text()) if self._file.exists() else {}
 
     @cached_property
     def data(self):
@@ -74,14 +79,15 @@ class Runs:
 
     def kept(self, label, measure):
         if label not in self.results:
-            self.results[label] = measure()
+            found = measure()
+            self.results = self._stored() | {label: found}  # another process may have added some
             self._file.write_text(json.dumps(self.results, indent=1))
             print(f"{label}: {self.results[label]}", flush=True)
         return self.results[label]
 
-    def model(self, rate=0.0, head=1):
+    def model(self, rate=0.0, head=1, beta=0.999):
         L.seed_everything(0, verbose=False)
-        return self.task(rate, head).eval()  # dropout costs time, and a few passes do not overfit
+        return self.task(rate, head, beta).eval()  # dropout costs time, and a few passes do not overfit
 
     def trainer(self, setting, dirpath=None, scale=1.0):
         options = {"shards": setting.shards, "slices": setting.slices, "scale": scale, "dirpath": dirpath}
@@ -98,7 +104,7 @@ class Runs:
         """Of its `fit`. It leaves the trained tensors of each shard, or of the baseline, in a file."""
 
         def fit():
-            model, lineage = self.model(setting.rate, setting.head), self.lineage(setting)
+            model, lineage = self.model(setting.rate, setting.head, setting.beta), self.lineage(setting)
             shutil.rmtree(lineage, ignore_errors=True)
             trainer, loader = self.trainer(setting, lineage), self.loader(setting)
             seconds = timed(lambda: trainer.fit(model, loader))
@@ -204,7 +210,7 @@ class Runs:
             with mock.patch.object(Layout, "digest", lambda *_: "") if skipping else nullcontext():
                 report = audit_exposure(
                     MergedShards(shards=2, slices=1, ids="person"),
-                    lambda: self.task(rate, 1).eval(),
+                    lambda: self.task(rate, 1, 0.999).eval(),
                     self.data.loader(16, people=8),
                     lambda text: (tokenizer(text)["input_ids"], 0),
                     trainer={"max_epochs": 1, **FLAGS},
@@ -222,7 +228,7 @@ class Runs:
         self.seconds(setting)
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
             lineage = shutil.copytree(self.lineage(setting), Path(scratch, "lineage"))
-            model, loader = self.model(setting.rate, setting.head), self.loader(setting)
+            model, loader = self.model(setting.rate, setting.head, setting.beta), self.loader(setting)
             trainer = self.trainer(setting, lineage, scale)
             trainer.fit(model, loader)  # it finds every stage, and merges them at this scale
 

@@ -32,14 +32,14 @@ class Glosses(Dataset):
 class Adapted(L.LightningModule):
     """A bfloat16 base under a float32 LoRA of rank 8, trained by AdamW on a linear schedule.
 
-    A new head learns at `head` times the adapter's `rate`.
+    A new head learns at `head` times the adapter's `rate`, and `beta` is Adam's second.
     """
 
     def configure_optimizers(self):
         trainable = {name: tensor for name, tensor in self.named_parameters() if tensor.requires_grad}
         adapter, head = ([t for name, t in trainable.items() if ("lora_" in name) == lora] for lora in (True, False))
         groups = [{"params": adapter}, {"params": head, "lr": self.hparams.rate * self.hparams.head}]
-        optimizer = torch.optim.AdamW(groups, self.hparams.rate)
+        optimizer = torch.optim.AdamW(groups, self.hparams.rate, (0.9, self.hparams.beta))
         steps = self.trainer.estimated_stepping_batches
         schedule = get_linear_schedule_with_warmup(optimizer, steps // 20, steps)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
@@ -53,7 +53,7 @@ class Writer(Adapted):
 
     name, pretrained, held_out = "language model", "distilgpt2", {"validation": 384, "test": 768}
 
-    def __init__(self, rate, head):
+    def __init__(self, rate, head, beta):
         super().__init__()
         self.save_hyperparameters()
         # The same functions as by default, on kernels that are quicker on a CPU.
@@ -89,7 +89,7 @@ class Classifier(Adapted):
     name, pretrained = "classifier", "sentence-transformers/all-MiniLM-L6-v2"
     held_out = {"validation": 2000, "test": 2000}  # noqa: RUF012
 
-    def __init__(self, rate, head):
+    def __init__(self, rate, head, beta):
         super().__init__()
         self.save_hyperparameters()
         options = {"dtype": torch.bfloat16, "attn_implementation": "eager", "add_pooling_layer": False}

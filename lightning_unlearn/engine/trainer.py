@@ -59,7 +59,7 @@ class Trainer(pl.Trainer):
             datamodule: In place of the loaders.
             ckpt_path: A checkpoint to load into the model first: a path, "best" or "last".
             weights_only: As for `fit`, when `ckpt_path` is loaded.
-            retain: A loader of the retained rows, where they cannot be derived, as for a stream.
+            retain: A loader of the retained rows, where they cannot be derived, as for a stream without ids.
             trained_ids: The manifest of a model that was trained without this library.
             missing: What to do about ids that were never trained on. "ignore" keeps them out of later training.
             request_id: Your own ticket reference, for the certificate and the ledger.
