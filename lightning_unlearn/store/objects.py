@@ -2,7 +2,7 @@
 
 import sys
 from argparse import Namespace
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from functools import partial
@@ -14,6 +14,7 @@ from torch import Tensor
 
 DEPTH = 8  # of objects within objects
 _WIDTH = 1024  # past this many items, a container is taken for data
+_CONTAINERS = frozenset((dict, OrderedDict, list, set))  # each layer holds a dozen empty ones
 
 
 def is_plain(value: object) -> bool:
@@ -39,14 +40,19 @@ def fields_of(value: Any) -> dict[str, Any]:
 def reachable(holders: Iterable[Any], closed: tuple[type, ...] = ()) -> Iterator[Any]:
     """Each object that these hold, closures included, once and in a fixed order. The `closed` are not entered."""
     seen: dict[int, Any] = {}
-    queue = deque((holder, 0) for holder in holders)
-    while queue:
-        value, depth = queue.popleft()
-        if id(value) not in seen and not isinstance(value, (str, bytes, int, float, *closed)):
-            seen[id(value)] = value
-            yield value
-            if depth < DEPTH:
-                queue += ((part, depth + 1) for part in islice(_parts(value), _WIDTH))
+    skipped = dict.fromkeys((str, bytes, int, float, bool), True)  # by type, since `isinstance` would take most time
+    level = list(holders)
+    for depth in range(DEPTH + 1):
+        below: list[Any] = []
+        for value in level:
+            if (skip := skipped.get(kind := type(value))) is None:
+                skip = skipped[kind] = isinstance(value, (str, bytes, int, float, *closed))
+            if not skip and id(value) not in seen:
+                seen[id(value)] = value
+                yield value
+                if depth < DEPTH and (kind not in _CONTAINERS or value):
+                    below += islice(_parts(value), _WIDTH)
+        level = below
 
 
 def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
@@ -63,7 +69,7 @@ def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
 def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, dict):
         return value.values()
-    if isinstance(value, list | tuple | deque):
+    if isinstance(value, (list, tuple, deque)):
         return value
     if isinstance(value, partial):
         return value.func, value.args, value.keywords

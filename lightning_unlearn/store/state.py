@@ -172,7 +172,7 @@ class Bindings:
                 self._contents.append((value, value.detach().clone()))
         seen = set()
         while values:
-            if isinstance(value := values.pop(), dict | list | set | deque) and id(value) not in seen:
+            if isinstance(value := values.pop(), (dict, list, set, deque)) and id(value) not in seen:
                 seen.add(id(value))
                 self._contents.append((value, parts := _parts(value) if value else []))
                 values += parts
@@ -186,8 +186,8 @@ class Bindings:
             if isinstance(holder, Tensor):
                 with torch.inference_mode(holder.is_inference()), torch.no_grad():
                     holder.data = content.clone()
-            elif list(map(id, _parts(holder))) != list(map(id, content)):  # a frozen one would refuse the write
-                holder.clear()
+            elif (content or holder) and list(map(id, _parts(holder))) != list(map(id, content)):
+                holder.clear()  # only if it differs, since a frozen one would refuse
                 if isinstance(holder, dict):
                     holder.update(dict(zip(content[::2], content[1::2], strict=True)))
                 else:
