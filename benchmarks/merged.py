@@ -34,6 +34,7 @@ class Study:
         baselines: The best of all is compared with `few`, and the best of those that make one pass with `many`.
         few: Settings with few shards, under which a person should cost a tenth of the best baseline at most.
         many: A setting with `SHARDS` and `SLICES`, from which the curves start.
+        fewer: One more for the best baseline, which saves less.
     """
 
     baselines: tuple[Setting, ...]
@@ -41,15 +42,17 @@ class Study:
     many: Setting
     scales: tuple[float, ...]
     other_shards: tuple[int, ...]
+    fewer: Setting | None = None
 
 
 STUDIES = {
     "lm": Study(
         baselines=(Setting(6e-3, 16, 1), Setting(5e-3, 16, 2), Setting(4e-3, 16, 3, beta=0.95)),
-        few=(Setting(6e-3, 16, 1, 3, 16), Setting(6e-3, 16, 1, 2, 16)),
+        few=tuple(Setting(rate, 16, 1, 3, 16) for rate in (3e-3, 6e-3, 1.1e-2)),
         many=Setting(6e-3, 16, 1, SHARDS, SLICES),
-        scales=(1.0, 1.1),
+        scales=(1.0, 1.05, 1.1),
         other_shards=(32,),
+        fewer=Setting(6e-3, 16, 1, 2, 16),
     ),
     "classifier": Study(
         baselines=(Setting(3e-3, 32, 1), Setting(3e-3, 32, 3), Setting(2e-3, 32, 5)),
@@ -109,6 +112,8 @@ def study(name, runs):
 
     whole = dict.fromkeys(("merged", "ensemble", "alone"), runs.merged(once, "test"))
     by_shards = {1: whole, few.shards: with_few, SHARDS: with_many}
+    if plan.fewer:
+        by_shards[plan.fewer.shards] = compare(runs, [best], [plan.fewer], plan.scales)[2]
     by_shards |= {count: scores(runs, replace(many, shards=count), plan.scales) for count in plan.other_shards}
     by_size = {1: with_many} | {size: runs.request_for(many, with_many["scale"], size, "test") for size in (10, 100)}
     for label, points in (("shards", by_shards), ("people", by_size)):
