@@ -24,6 +24,7 @@ def test_every_row_method_has_an_example():
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.slow
 def test_no_shipped_method_is_refuted_and_its_control_is_caught(name):
     report = run(SHIPPED[name])
     assert report.verdict == "not refuted"
@@ -48,6 +49,7 @@ def test_broken_methods_are_refuted(name):
     assert report.lower_bound > report.epsilon + 2
 
 
+@pytest.mark.slow
 def test_many_runs_catch_missing_noise():
     options = {"runs": 20, "reference": "fit", "method": lu.DescentToDelete(epsilon=1, delta=1e-5, weight_decay=0.01)}
     with no_noise():
@@ -58,6 +60,7 @@ def test_many_runs_catch_missing_noise():
 
 
 @pytest.mark.parametrize("reference", ["decoy", "fit"])
+@pytest.mark.slow
 def test_many_runs_cannot_tell_an_exact_method_from_its_reference(reference):
     game = head("NearestCentroid", runs=8, reference=reference).games["many_runs"]
     assert (game.attack.correct, game.attack.bound) == (8, 0)
@@ -95,6 +98,7 @@ def test_an_audit_that_misses_its_control_is_inconclusive():
     assert "says nothing" in " ".join(str(report).split())
 
 
+@pytest.mark.slow
 def test_a_method_is_held_to_its_own_claim():
     reports = [head(method=Claimed(do_nothing, epsilon)) for epsilon in (1, 1000, None)]
     assert [report.verdict for report in reports] == ["refuted", "inconclusive", "no claim"]

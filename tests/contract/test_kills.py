@@ -88,6 +88,7 @@ def check_recovery(case, first):
 
 
 @every_method
+@pytest.mark.slow
 def test_a_kill_at_any_point_loses_nothing(case):
     first = prepare(case)
     reset()

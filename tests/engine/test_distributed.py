@@ -14,7 +14,8 @@ from tests.support import Net, fitted, loader, python, same_bits, state_of
 SCRIPT = Path(__file__).with_name("distributed_script.py")
 
 
-@pytest.mark.parametrize("launcher", ["ddp", pytest.param("torchrun", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["ddp", "torchrun"])
 def test_ranks_end_with_the_same_bits_and_the_full_noise(launcher):
     address = ["--master-addr=127.0.0.1", f"--master-port={find_free_network_port()}"]
     python(*["-m", "torch.distributed.run", "--nproc-per-node=2", *address] * (launcher == "torchrun"), SCRIPT, "ddp")

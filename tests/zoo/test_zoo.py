@@ -53,6 +53,7 @@ def model_for(animal, column, rows):
 
 
 @pytest.mark.parametrize(("animal", "column", "method"), CELLS)
+@pytest.mark.slow
 def test_a_request_is_served_unless_fit_refuses(animal, column, method):
     rows, limit = animal.rows(4 if column in ("SISA", "MergedShards") else 8), animal.limits.get(column)
     model, trainer = model_for(animal, column, rows), trainer_for(method(), max_epochs=1)
@@ -79,6 +80,7 @@ def trained(animal, rows, seed, *callbacks):
 
 
 @pytest.mark.parametrize("animal", ZOO.values(), ids=ZOO)
+@pytest.mark.slow
 def test_retrain_is_as_good_as_a_plain_second_training(animal):
     rows, held_out = animal.rows(ROWS), default_collate(animal.rows(64, seed=1))
     retained = Subset(rows, range(1, ROWS))

@@ -45,10 +45,10 @@ def snapshot(callback, model):
 
 
 class Steady(nn.Linear):
-    """In float32, some processors round a row's product by its place in the batch."""
+    """Adds its products in order. Some processors round a matrix product's row by its place in the batch."""
 
     def forward(self, inputs):
-        return nn.functional.linear(inputs.double(), self.weight.double()).to(inputs.dtype)
+        return (inputs.unsqueeze(-2) * self.weight).cumsum(-1)[..., -1]
 
 
 def people_probe():

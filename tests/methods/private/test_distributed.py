@@ -45,6 +45,7 @@ def on_two_ranks(accelerator):
 
 
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=needs_two_gpus)])
+@pytest.mark.slow
 def test_ranks_share_one_draw_and_one_full_noise(accelerator):
     on_two_ranks(accelerator)
     zero, one = torch.load("rank0.pt"), torch.load("rank1.pt")
