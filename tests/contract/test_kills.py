@@ -8,6 +8,8 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
+
 from lightning_unlearn import UnlearningError
 from lightning_unlearn.cli import main
 from lightning_unlearn.records.ledger import Ledger

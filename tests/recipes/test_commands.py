@@ -16,6 +16,8 @@ from lightning_unlearn.cli.configured import Configured, latest_checkpoint
 from tests.recipes.commands import QUIET, run, unlearn
 from tests.support import CLASSES, FEATURES, ROOT, Net, People, files_in, loader, same_bits, trainer_for
 
+pytestmark = pytest.mark.slow
+
 BUDGET = {"epsilon": 1.0, "delta": 1e-5}
 NET = {"class_path": "tests.support.Net"}
 PROBE = {
